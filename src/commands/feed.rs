@@ -81,6 +81,39 @@ impl Feed {
         }
         Ok(given)
     }
+
+    /// The same for a model with a tokenizer, which needs only `input_ids`: no token is then padding,
+    /// and all are of one text. A mask that hides nothing may be given even if it takes none.
+    pub fn read_tokens(&self, declared: &[ValueInfo]) -> Result<BTreeMap<String, Tensor>> {
+        let (mask, mut all) = ("attention_mask", declared.to_vec());
+        let takes_mask = declared.iter().any(|it| it.name == mask);
+        let is_spare = !takes_mask
+            && self.tensors.iter().any(|it| {
+                split(it).0 == Some(mask) || split(it).1.extension().is_some_and(|it| it != "npy")
+            });
+        all.extend(
+            declared
+                .first()
+                .filter(|_| is_spare)
+                .map(|it| ValueInfo { name: mask.into(), ..it.clone() }),
+        );
+        let mut given = self.read(&all)?;
+        let hides = |mask: Tensor| !mask.scalars().all(|it| it.is_true());
+        ensure!(
+            takes_mask || !given.remove(mask).is_some_and(hides),
+            "the model takes no {mask}; pad at the end, where it changes no earlier score, and leave the mask out"
+        );
+        if let Some(ids) = given.get("input_ids").cloned() {
+            for info in declared.iter().filter(|it| [mask, "token_type_ids"].contains(&&*it.name)) {
+                given.entry(info.name.clone()).or_insert(Tensor::filled(
+                    info.dtype,
+                    ids.shape(),
+                    (info.name == mask).into(),
+                ));
+            }
+        }
+        Ok(given)
+    }
 }
 
 /// Which of a file's tensors are meant, each under the name of the input that it is for.

@@ -2,17 +2,20 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use super::exit::usage;
-use super::flags::{Preprocessing, Weights};
+use super::flags::{Preprocessing, Reporting, Weights};
 use crate::data::files;
 use crate::formats::export::some_of;
+use crate::formats::hub::{Reference, Use};
 pub use crate::formats::name_of;
 use crate::formats::{self, Content, Format, Opened, card, networks, sw};
 use crate::model::{Card, Fit, ImagePreprocessing, Model, Resize, Stored};
 use crate::report::text::counted;
+use crate::report::{Console, Download};
 use crate::runtime::graph::Dim;
 
 pub enum Network {
@@ -53,8 +56,30 @@ enum Found {
     Source(Network, usize),
 }
 
+/// Opens a file or a folder, once that has come from the hub if `argument` names one there.
+fn open_path(argument: &Path, purpose: Use, reporting: &Reporting) -> Result<Opened> {
+    let Some(reference) =
+        Reference::parse(argument).map_err(|it| usage(format!("{}: {it}", name_of(argument))))?
+    else {
+        return formats::open(argument);
+    };
+    let download = Download::new(&Console::new(reporting.quiet));
+    let fetched =
+        reference.fetch(purpose, Arc::new(move |name, done, all| download.show(name, done, all)));
+    let (path, warning) = fetched.context(name_of(argument))?;
+    let mut opened = formats::open(&path).context(name_of(argument))?;
+    if let Content::Model(model) = &mut opened.content {
+        model.warnings.extend(warning.map(|it| format!("{}: {it}", name_of(argument))));
+        if path.is_file() {
+            model.further_files.push(path);
+            opened.size_bytes = 0;
+        }
+    }
+    Ok(opened)
+}
+
 /// A file has the first claim to its name.
-fn find(argument: &Path) -> Result<Found> {
+fn find(argument: &Path, purpose: Use, reporting: &Reporting) -> Result<Found> {
     let name = name_of(argument);
     if let Some(network) = networks::find(&name).filter(|_| !argument.is_file()) {
         return Ok(Found::Source(Network::BuiltIn(network), 0));
@@ -62,7 +87,7 @@ fn find(argument: &Path) -> Result<Found> {
     if name.chars().all(char::is_alphanumeric) && !argument.exists() {
         bail!("{name}: there is no such file, and the built-in networks are {}", networks::names());
     }
-    let Opened { format, size_bytes, content } = formats::open(argument)?;
+    let Opened { format, size_bytes, content } = open_path(argument, purpose, reporting)?;
     Ok(match content {
         Content::Model(model) => {
             Found::File(File { format, size_bytes: size_bytes as u64, model: *model }.into())
@@ -75,26 +100,36 @@ fn find(argument: &Path) -> Result<Found> {
 }
 
 /// A program stays one unless it is given `weights`.
-pub fn open(argument: &Path, weights: &Weights) -> Result<Network> {
-    Ok(open_with_format(argument, weights)?.0)
+pub fn open(argument: &Path, weights: &Weights, reporting: &Reporting) -> Result<Network> {
+    Ok(open_with_format(argument, weights, reporting)?.0)
 }
 
-pub fn open_with_format(argument: &Path, weights: &Weights) -> Result<(Network, Format)> {
-    match find(argument)? {
+pub fn open_with_format(
+    argument: &Path,
+    weights: &Weights,
+    reporting: &Reporting,
+) -> Result<(Network, Format)> {
+    match find(argument, Use::Running, reporting)? {
         Found::Source(network, _) if weights.path.is_none() => Ok((network, Format::Program)),
         found => {
-            let File { model, format, .. } = joined(found, argument, weights)?;
+            let File { mut model, format, .. } = joined(found, argument, weights, reporting)?;
+            model.drop_spare_tensors();
             Ok((Network::Trained(model.load().context(name_of(argument))?.into()), format))
         }
     }
 }
 
-pub fn open_file(argument: &Path, weights: &Weights, need: Need) -> Result<File> {
-    let found = find(argument)?;
+pub fn open_file(
+    argument: &Path,
+    weights: &Weights,
+    need: Need,
+    reporting: &Reporting,
+) -> Result<File> {
+    let found = find(argument, Use::Reading, reporting)?;
     if need == Need::Weights && weights.path.is_none() && matches!(found, Found::Source(..)) {
         return Err(untrained(&name_of(argument)));
     }
-    joined(found, argument, weights)
+    joined(found, argument, weights, reporting)
 }
 
 pub fn untrained(name: &str) -> Error {
@@ -110,7 +145,7 @@ pub fn check_stdin<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Result<(
     Ok(())
 }
 
-fn joined(found: Found, argument: &Path, weights: &Weights) -> Result<File> {
+fn joined(found: Found, argument: &Path, weights: &Weights, reporting: &Reporting) -> Result<File> {
     let mut file = match found {
         Found::File(file) => *file,
         Found::Source(network, size_bytes) => File {
@@ -122,7 +157,7 @@ fn joined(found: Found, argument: &Path, weights: &Weights) -> Result<File> {
     if let Some(path) = &weights.path {
         check_stdin([&argument.into(), path])?;
         let (name, model) = (name_of(path), &mut file.model);
-        let Content::Model(given) = formats::open(path)?.content else {
+        let Content::Model(given) = open_path(path, Use::Reading, reporting)?.content else {
             bail!("{name}: it is text, not a file of weights")
         };
         let unused =

@@ -7,11 +7,12 @@ use clap::ValueEnum;
 
 use super::exit::usage;
 use crate::formats::destination::{Destination, Overwrite};
-use crate::formats::{Format, extension_of};
+use crate::formats::{Format, extension_of, gguf};
+use crate::model::Stored;
 
 /// These promise a format that cannot hold a whole model.
-const OTHER_EXTENSIONS: [&str; 12] =
-    ["npy", "npz", "shrew", "pt", "pth", "ckpt", "gguf", "sw", "json", "csv", "h5", "tflite"];
+const OTHER_EXTENSIONS: [&str; 11] =
+    ["npy", "npz", "shrew", "pt", "pth", "ckpt", "sw", "json", "csv", "h5", "tflite"];
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum FormatName {
@@ -19,6 +20,7 @@ pub enum FormatName {
     Onnx,
     #[value(alias = "hrry")]
     Hurray,
+    Gguf,
 }
 
 pub fn format(to: Option<FormatName>, output: Option<&Path>, own: Format) -> Result<Format> {
@@ -27,14 +29,24 @@ pub fn format(to: Option<FormatName>, output: Option<&Path>, own: Format) -> Res
         Some(FormatName::Safetensors) => Format::Safetensors,
         Some(FormatName::Onnx) => Format::Onnx,
         Some(FormatName::Hurray) => Format::Hurray,
+        Some(FormatName::Gguf) => Format::Gguf,
         None if OTHER_EXTENSIONS.contains(&&*extension) => {
             return Err(usage(format!(
                 "this model cannot be written as .{extension}; name a .safetensors, .onnx or .hrry file"
             )));
         }
-        None if matches!(own, Format::Onnx | Format::Hurray) => own,
+        None if matches!(own, Format::Onnx | Format::Hurray | Format::Gguf) => own,
         None => Format::Safetensors,
     })
+}
+
+/// Fails, before any work is done, for a model that `format` has no way to describe.
+pub fn check_suits(format: Format, model: &Stored) -> Result<()> {
+    if format == Format::Gguf {
+        gguf::check_writable(model).map_err(|it| usage(it.to_string()))
+    } else {
+        Ok(())
+    }
 }
 
 pub struct Place {

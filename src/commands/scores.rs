@@ -20,8 +20,8 @@ pub struct Scores {
 }
 
 impl Scores {
-    /// `card` names the classes in the confusion matrix, if that is wanted.
-    pub fn text(&self, card: Option<&Card>) -> String {
+    pub fn text(&self, card: &Card, shows_confusion: bool) -> String {
+        let unit = if card.language.is_some() { "token" } else { "byte" };
         let Metrics { accuracy, samples, top, classes, errors, perplexity, ref confusion, .. } =
             self.metrics;
         let (split, loss) =
@@ -33,7 +33,9 @@ impl Scores {
                 number(it.mae),
                 number(it.rmse)
             ),
-            (_, Some(it), _) => format!("{split} perplexity {} per byte, loss {loss}", number(it)),
+            (_, Some(it), _) => {
+                format!("{split} perplexity {} per {unit}, loss {loss}", number(it))
+            }
             (.., accuracy) => {
                 let answers = confusion.iter().flatten().sum::<usize>().max(samples);
                 let correct = grouped((accuracy * answers as f64).round() as usize);
@@ -54,7 +56,7 @@ impl Scores {
                 percent(it.f1)
             );
         }
-        if let Some(card) = card.filter(|_| !confusion.is_empty()) {
+        if shows_confusion && !confusion.is_empty() {
             let numbers = Vec::from_iter((0..confusion.len()).map(|it| format!(">{it}")));
             let mut table = Table::new(&Vec::from_iter(
                 ["true \\ answer"].into_iter().chain(numbers.iter().map(String::as_str)),

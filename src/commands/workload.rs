@@ -10,9 +10,10 @@ use serde::Serialize;
 
 use super::exit::usage;
 use super::feed::{Feed, listed};
-use super::flags::Weights;
+use super::flags::{Reporting, Weights, count};
 use super::input::{self, Network};
 use crate::formats::sw;
+use crate::measure::phases::Phases;
 use crate::measure::shapes::{self, Wishes};
 use crate::measure::{inputs, timing};
 use crate::model::Model;
@@ -38,6 +39,14 @@ pub struct Sizing {
 
     #[command(flatten)]
     pub feed: Feed,
+
+    /// The tokens of a language model's prompt [default: 512]
+    #[arg(long, value_name = "N", value_parser = count, conflicts_with_all = ["shapes", "dims", "tensors"])]
+    prompt_tokens: Option<usize>,
+
+    /// The tokens that it writes after that [default: 128]
+    #[arg(long, value_name = "N", value_parser = count, conflicts_with_all = ["shapes", "dims", "tensors"])]
+    new_tokens: Option<usize>,
 }
 
 pub fn shape(text: &str) -> Result<Vec<usize>, String> {
@@ -62,6 +71,8 @@ fn named_size(text: &str) -> Result<(String, usize), String> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     Inference,
+    /// The same, but a language model reads a prompt and writes after it.
+    Writing,
     Training,
 }
 
@@ -85,6 +96,8 @@ pub struct Workload {
     pub inputs: Vec<Tensor>,
     pub seed: u64,
     pub load_ms: f64,
+    /// Set if it is to run as it does for a prompt, and not once on `inputs`.
+    pub phases: Option<Phases>,
     /// What to try if it fails to run.
     remedy: Option<&'static str>,
 }
@@ -97,9 +110,9 @@ pub struct InputSummary {
 }
 
 impl Subject {
-    pub fn open(path: &Path, weights: &Weights) -> Result<Self> {
+    pub fn open(path: &Path, weights: &Weights, reporting: &Reporting) -> Result<Self> {
         let (name, start) = (input::name_of(path), Instant::now());
-        let network = input::open(path, weights)?;
+        let network = input::open(path, weights, reporting)?;
         let files = [&[path.into()], network.further_files()].concat();
         let content = match network {
             Network::Trained(model) => Content::Model(model),
@@ -135,9 +148,42 @@ impl Subject {
     ) -> Result<Workload> {
         let seed = seed.or(self.preferences().seed).unwrap_or(0);
         let Self { name, mut content, declared, mut load_ms, .. } = self;
-        if let (Content::Program(source), Purpose::Inference) = (&mut content, purpose) {
+        if let (Content::Program(source), Purpose::Inference | Purpose::Writing) =
+            (&mut content, purpose)
+        {
             source.skips_recipe = true;
         }
+        let counts = [sizing.prompt_tokens, sizing.new_tokens];
+        let is_unsized = sizing.shapes.len() + sizing.dims.len() + sizing.feed.tensors.len() == 0;
+        let phases = match &content {
+            Content::Model(model) if is_unsized && purpose == Purpose::Writing => {
+                Phases::of(model, counts, seed).context(name.clone())?
+            }
+            _ => None,
+        };
+        let content = match (content, phases) {
+            (Content::Model(mut model), Some(phases)) => {
+                model.warnings.drain(..).for_each(|warning| console.warn(warning));
+                let inputs = vec![
+                    Tensor::new(&[1, phases.prompt.len()], phases.prompt.clone())
+                        .cast(declared[0].dtype),
+                ];
+                return Ok(Workload {
+                    model: *model,
+                    inputs,
+                    seed,
+                    load_ms,
+                    phases: Some(phases),
+                    remedy: None,
+                });
+            }
+            _ if counts != [None; 2] => {
+                return Err(usage(format!(
+                    "{name}: --prompt-tokens and --new-tokens are for a language model, as shrew's own engine runs it"
+                )));
+            }
+            (content, _) => content,
+        };
         let given = sizing.feed.read(&declared)?;
         let mut wishes = sizing.wishes(&declared);
         for (input, tensor) in &given {
@@ -151,7 +197,7 @@ impl Subject {
             Content::Program(source) => (None, source.recipe()?),
         };
         let batch = match purpose {
-            Purpose::Inference => 1,
+            Purpose::Inference | Purpose::Writing => 1,
             Purpose::Training => recipe.map_or(TRAINING_BATCH, |it| it.batch_size),
         };
         let choice = shapes::choose(&declared, model, &wishes, batch).context(name.clone())?;
@@ -189,7 +235,7 @@ impl Subject {
         let remedy = (given.len() < declared.len())
             .then_some("If the made-up inputs do not suit it, use --dim, --shape or --input");
         let inputs = inputs::complete(&model, &choice.shapes, given, seed).context(name)?;
-        Ok(Workload { model, inputs, seed, load_ms, remedy })
+        Ok(Workload { model, inputs, seed, load_ms, phases: None, remedy })
     }
 }
 

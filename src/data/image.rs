@@ -13,7 +13,7 @@ use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader};
 use super::files::Entry;
 use super::glyph;
 use super::resize::Pixels;
-use crate::model::{Fit, ImagePreprocessing, Resize};
+use crate::model::{Fit, ImagePreprocessing, Resize, Resizer};
 
 /// The most pixels that an image may have. Phone cameras reach 200 million.
 pub const MAX_PIXELS: u64 = 250_000_000;
@@ -105,7 +105,8 @@ pub(super) fn refit(
 }
 
 fn resized(picture: DynamicImage, preprocessing: &ImagePreprocessing) -> Vec<u8> {
-    let &ImagePreprocessing { channels, height, width, fit, .. } = preprocessing;
+    let &ImagePreprocessing { channels, height, width, fit, interpolation, resizer, .. } =
+        preprocessing;
     let resize =
         if let Fit::Crop { resize } = fit { resize } else { Resize::Exact([height, width]) };
     let pixels = opaque_pixels(picture, channels);
@@ -117,10 +118,11 @@ fn resized(picture: DynamicImage, preprocessing: &ImagePreprocessing) -> Vec<u8>
         }
     };
     let window = [(size[0], height), (size[1], width)].map(|(whole, kept)| {
-        let start = (whole.saturating_sub(kept) as f64 / 2.0).round_ties_even() as usize;
+        let half = whole.saturating_sub(kept) as f64 / 2.0;
+        let start = if resizer == Resizer::Pillow { half.round_ties_even() } else { half } as usize;
         start..start + kept
     });
-    pixels.resized(size, window, preprocessing.interpolation).planes()
+    pixels.resized(size, window, (interpolation, resizer)).planes()
 }
 
 /// Whether the name is that of a format that can be read, in any case.

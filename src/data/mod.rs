@@ -5,6 +5,7 @@
 
 mod augment;
 mod built_in;
+pub mod chat;
 mod cifar;
 mod dataset;
 mod download;
@@ -22,13 +23,14 @@ mod split;
 pub mod table;
 mod tensors;
 pub mod text;
+pub mod tokens;
 
 pub use built_in::BuiltIn;
 pub use dataset::{Column, Dataset, Unit};
 pub use idx_sets::Part;
 pub use pictures::{Classes, Pictures};
 pub use pixels::ImageSet;
-pub use source::{Location, Source};
+pub use source::{Location, Source, read_text};
 pub use split::Split;
 pub use tensors::Tensors;
 

@@ -183,7 +183,16 @@ impl Pictures {
         let [_, height, width] = *shapes.first().filter(is_usual).unwrap_or(&[USUAL_SIDE; 3]);
         let (mean, std, interpolation) =
             (vec![0.0; channels], vec![1.0; channels], Interpolation::default());
-        ImagePreprocessing { channels, height, width, fit: Fit::Stretch, interpolation, mean, std }
+        ImagePreprocessing {
+            channels,
+            height,
+            width,
+            fit: Fit::Stretch,
+            interpolation,
+            resizer: Default::default(),
+            mean,
+            std,
+        }
     }
 
     /// `numbers` are the model's for the classes. An image that cannot be read is left out.

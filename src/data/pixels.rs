@@ -70,7 +70,16 @@ impl ImageSet {
         let [mean, std] = levels.mean_and_deviation();
         let fit = if self.holds_glyphs() { Fit::Glyph } else { Fit::Stretch };
         let interpolation = Default::default();
-        ImagePreprocessing { channels, height, width, fit, interpolation, mean, std }
+        ImagePreprocessing {
+            channels,
+            height,
+            width,
+            fit,
+            interpolation,
+            resizer: Default::default(),
+            mean,
+            std,
+        }
     }
 
     /// Whether nine in ten of a few hundred evenly spaced samples are framed as MNIST's are.

@@ -1,10 +1,11 @@
 //! Resizes 8-bit pictures to the same bytes as Pillow's `Image.resize`, which most vision models
-//! were trained through: a filter widened by the reduction, in fixed point, one axis at a time.
+//! were trained through: a filter widened by the reduction, in fixed point, one axis at a time. PyTorch
+//! does the same with fewer bits.
 
 use std::f64::consts::PI;
 use std::ops::Range;
 
-use crate::model::Interpolation;
+use crate::model::{Interpolation, Resizer};
 
 /// Leaves 8 bits of an i32 for the level, and 2 for the sign and a filter's overshoot.
 const FRACTION_BITS: u32 = 22;
@@ -20,36 +21,56 @@ pub struct Pixels {
 /// The pixels along one axis that make one new pixel.
 struct Taps {
     first: usize,
-    weights: Vec<i32>,
+    weights: Vec<f64>,
 }
 
 impl Pixels {
     /// The part within `window` of the picture resized to `size`. The rest is never computed.
-    pub fn resized(self, size: [usize; 2], window: [Range<usize>; 2], by: Interpolation) -> Self {
+    pub fn resized(
+        self,
+        size: [usize; 2],
+        window: [Range<usize>; 2],
+        (by, like): (Interpolation, Resizer),
+    ) -> Self {
         let [rows_lost, columns_lost] =
             [0, 1].map(|axis| self.size[axis].saturating_sub(size[axis]));
         // Each pass rounds, so their order shows. This is Pillow 13's.
-        let axes = if rows_lost > 2 * columns_lost { [0, 1] } else { [1, 0] };
+        let axes =
+            if rows_lost > 2 * columns_lost && like == Resizer::Pillow { [0, 1] } else { [1, 0] };
         axes.into_iter().fold(self, |picture, axis| {
             let old = picture.size[axis];
-            let taps = window[axis].clone().map(|at| Taps::new(at, old, size[axis], by));
-            picture.filtered(axis, &taps.collect::<Vec<_>>())
+            let taps = |at| Taps::new(at, old, size[axis], by);
+            let bits = match like {
+                Resizer::Pillow => FRACTION_BITS,
+                // As many as leave the largest weight of the whole axis within an i16.
+                Resizer::Transformers => {
+                    let largest =
+                        (0..size[axis]).flat_map(|at| taps(at).weights).fold(0.0, f64::max);
+                    let overflows = |bits: &u32| largest * f64::from(2 << bits) + 0.5 >= 32768.0;
+                    (1..FRACTION_BITS).find(overflows).unwrap_or(FRACTION_BITS)
+                }
+            };
+            picture.filtered(axis, &Vec::from_iter(window[axis].clone().map(taps)), bits)
         })
     }
 
-    fn filtered(self, axis: usize, taps: &[Taps]) -> Self {
+    fn filtered(self, axis: usize, taps: &[Taps], bits: u32) -> Self {
+        let fixed = |weight: &f64| (weight * f64::from(1 << bits)).round() as i32;
+        let taps = Vec::from_iter(
+            taps.iter().map(|it| (it.first, Vec::from_iter(it.weights.iter().map(fixed)))),
+        );
         // Along either axis, a line is a sequence of runs of bytes: rows, or pixels.
         let run = self.channels * if axis == 0 { self.size[1] } else { 1 };
         let (mut bytes, mut sums) = (Vec::new(), vec![0; run]);
         for line in self.bytes.chunks(self.size[axis] * run) {
-            for Taps { first, weights } in taps {
-                sums.fill(1_i32 << (FRACTION_BITS - 1));
+            for (first, weights) in &taps {
+                sums.fill(1_i32 << (bits - 1));
                 for (levels, weight) in line[first * run..].chunks_exact(run).zip(weights) {
                     for (sum, &level) in sums.iter_mut().zip(levels) {
                         *sum += i32::from(level) * weight;
                     }
                 }
-                bytes.extend(sums.iter().map(|sum| (sum >> FRACTION_BITS).clamp(0, 255) as u8));
+                bytes.extend(sums.iter().map(|sum| (sum >> bits).clamp(0, 255) as u8));
             }
         }
         let mut size = self.size;
@@ -81,8 +102,7 @@ impl Taps {
         };
         let weights: Vec<f64> = (first..end.min(old)).map(weight).collect();
         let total: f64 = weights.iter().sum();
-        let fixed = |weight: &f64| (weight / total * f64::from(1 << FRACTION_BITS)).round() as i32;
-        Self { first, weights: weights.iter().map(fixed).collect() }
+        Self { first, weights: weights.iter().map(|it| it / total).collect() }
     }
 }
 
@@ -109,7 +129,10 @@ mod tests {
         ] {
             let bytes = (0..14).map(|index| (index * index * 37 % 256) as u8).collect();
             let picture = Pixels { bytes, size: [2, 7], channels: 1 };
-            assert_eq!(picture.resized([3, 3], [0..3, 0..3], interpolation).bytes, expected);
+            assert_eq!(
+                picture.resized([3, 3], [0..3, 0..3], (interpolation, Resizer::Pillow)).bytes,
+                expected
+            );
         }
     }
 
@@ -117,7 +140,8 @@ mod tests {
     fn a_tall_picture_is_shortened_first_as_in_pillow() {
         let bytes = (0..14).map(|index| (index * index * 37 % 256) as u8).collect();
         let picture = Pixels { bytes, size: [7, 2], channels: 1 };
-        let resized = picture.resized([3, 3], [0..3, 0..3], Interpolation::Lanczos);
+        let resized =
+            picture.resized([3, 3], [0..3, 0..3], (Interpolation::Lanczos, Resizer::Pillow));
         assert_eq!(resized.bytes, [82, 77, 72, 62, 89, 116, 141, 135, 128]);
     }
 }

@@ -111,10 +111,7 @@ impl Location {
                 Pictures::in_folder(own.as_ref().unwrap_or(folder), listener).map(Source::Pictures)
             }
             Self::Table(path) => Sheet::read(path).map(Source::Table).context(self.name()),
-            Self::Text(path) => read_limited(path)
-                .and_then(|it| text::decode(&it))
-                .map(|it| Source::Text(it.into()))
-                .context(self.name()),
+            Self::Text(path) => read_text(path).map(|it| Source::Text(it.into())),
             Self::Tensors(path) => Tensors::new(formats::tensors::read(path)?)
                 .map(Source::Tensors)
                 .context(self.name()),
@@ -138,6 +135,11 @@ fn part_of(folder: &Path, part: Part) -> Option<PathBuf> {
         Part::Train => Some(training),
         Part::Test => named(&TEST_FOLDERS),
     }
+}
+
+/// [Decoded](text::decode). An error starts with its name.
+pub fn read_text(path: &Path) -> Result<String> {
+    read_limited(path).and_then(|it| text::decode(&it)).context(formats::name_of(path))
 }
 
 /// Of a file, or of standard input for `-`.
@@ -173,13 +175,11 @@ impl Source {
                     card.image.as_ref().context("the model does not say how to read an image")?;
                 pictures.dataset(image, &pictures.classes.in_model(card)?, threads, listener)
             }
-            Self::Table(sheet) => table::dataset(sheet, model, listener),
-            Self::Text(bytes) => {
-                let window = card.text.context(
-                    "it is a text, but the model was not trained on one; give it tensors",
-                )?;
-                text::dataset(bytes, graph, window.context)
+            Self::Table(sheet) if card.language.is_some() => {
+                table::sentences::dataset(sheet, model, listener)
             }
+            Self::Table(sheet) => table::dataset(sheet, model, listener),
+            Self::Text(bytes) => text::dataset(bytes, model),
             Self::Tensors(tensors) => tensors.dataset(&graph.inputs),
         }
     }

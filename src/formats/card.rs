@@ -40,6 +40,9 @@ pub fn from_json(json: &str) -> Result<Card> {
             "the context must be from 1 to {MAX_CONTEXT}"
         );
     }
+    if let Some(language) = &card.language {
+        ensure!(language.context > 0, "the context is 0");
+    }
     if let Some(recipe) = &card.training {
         ensure!(recipe.batch_size > 0, "the batch size is 0");
     }

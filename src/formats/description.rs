@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
-use super::{GET_IT_AGAIN, card, onnx, scales};
+use super::{GET_IT_AGAIN, card, onnx, scales, tokenizer};
 use crate::model::{
     Card, Checkpoint, Code, Encoded, Encoding, Entries, Entry, Scaling, Scheme, Stored,
 };
@@ -27,6 +27,9 @@ const GRAPH_KEY: &str = "shrew.graph";
 const CARD_KEY: &str = "shrew.card";
 const TENSORS_KEY: &str = "shrew.tensors";
 const CHECKPOINT_KEY: &str = "shrew.checkpoint";
+const TOKENIZER_TENSOR: &str = "__shrew__.tokenizer";
+/// Holds the same in a file whose tensors all belong to its graph.
+const TOKENIZER_KEY: &str = "shrew.tokenizer";
 const CHECKPOINT_PREFIX: &str = "__shrew__.checkpoint.";
 
 pub type Metadata = BTreeMap<String, String>;
@@ -123,6 +126,11 @@ pub fn flatten(model: &Stored, holds: fn(&Entry) -> bool) -> Result<Flat> {
         flat.metadata.insert(CARD_KEY.into(), card::to_json(&card).context("the model's card")?);
         flat.metadata.insert(TENSORS_KEY.into(), serde_json::to_string(&listings)?);
     }
+    if let Some(file) = card.language.and_then(|it| it.tokenizer) {
+        let bytes = tokenizer::compress(&file).context("the model's tokenizer")?;
+        flat.entries
+            .insert(TOKENIZER_TENSOR.into(), Entry::of_bytes(DType::U8, &[bytes.len()], bytes)?);
+    }
     if let Some(Checkpoint { json, entries }) = &model.checkpoint {
         flat.metadata.insert(CHECKPOINT_KEY.into(), json.clone());
         flat.entries.extend(
@@ -170,7 +178,12 @@ fn split(name: &str, entry: &Entry, holds: fn(&Entry) -> bool) -> Result<(Option
 
 /// The card, under our keys, for a file that has its own place for the graph.
 pub fn card_keys(card: &Card) -> Result<Metadata> {
-    Ok(flatten(&Stored { card: card.clone(), ..Stored::default() }, |_| true)?.metadata)
+    let Flat { mut metadata, entries } =
+        flatten(&Stored { card: card.clone(), ..Stored::default() }, |_| true)?;
+    if let Some(entry) = entries.get(TOKENIZER_TENSOR) {
+        metadata.insert(TOKENIZER_KEY.into(), BASE64_STANDARD.encode(entry.encoded()?.codes));
+    }
+    Ok(metadata)
 }
 
 /// Comes before anything else is read, since a newer file may hold what looks like damage here.
@@ -194,6 +207,11 @@ pub fn assemble(Flat { metadata, mut entries }: Flat) -> Result<Stored> {
         });
         Checkpoint { json: json.clone(), entries: own.collect() }
     });
+    let compressed = match (entries.get(TOKENIZER_TENSOR), metadata.get(TOKENIZER_KEY)) {
+        (Some(entry), _) => Some(entry.encoded()?.codes),
+        (_, Some(text)) => Some(BASE64_STANDARD.decode(text).context(TOKENIZER_KEY)?.into()),
+        _ => None,
+    };
     entries.retain(|name, _| !name.starts_with(RESERVED_PREFIX));
     let (ours, free_form): (Metadata, Metadata) =
         metadata.into_iter().partition(|(key, _)| key.starts_with(OUR_PREFIX));
@@ -204,6 +222,9 @@ pub fn assemble(Flat { metadata, mut entries }: Flat) -> Result<Stored> {
             .map_err(|cause| anyhow!("it is damaged ({cause:#}); {GET_IT_AGAIN}"))?
     };
     model.card.metadata.extend(free_form);
+    if let Some(language) = &mut model.card.language {
+        language.tokenizer = compressed.map(tokenizer::from_compressed);
+    }
     model.facts.extend(
         checkpoint
             .is_some()

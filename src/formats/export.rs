@@ -6,7 +6,7 @@ use std::io::Write;
 use anyhow::{Result, bail, ensure};
 
 use super::hurray::{self, Arrangement};
-use super::{Format, checkpoint, npy, onnx, safetensors, shards};
+use super::{Format, checkpoint, gguf, npy, onnx, safetensors, shards};
 use crate::model::{Card, Code, Entry, Progress, Stored};
 use crate::runtime::tensor::DType;
 
@@ -82,12 +82,23 @@ impl Target {
                     Code::F128 => "rounded to",
                     _ => "written as",
                 };
-                changes
-                    .entry(format!("{format} cannot hold {}; {how} {dtype}", entry.encoding))
-                    .or_default()
-                    .push(name);
+                // Every GGUF file widens its vectors, which loses nothing.
+                if self.format != Format::Gguf || entry.shape.len() > 1 {
+                    changes
+                        .entry(format!("{format} cannot hold {}; {how} {dtype}", entry.encoding))
+                        .or_default()
+                        .push(name);
+                }
                 *entry = entry.converted(dtype);
                 entry.dtype = if has_graph { entry.dtype } else { dtype };
+            }
+            if let Some((packing, _)) = entry.packed.take_if(|_| self.format != Format::Gguf)
+                && entry.encoding.scaling.is_none()
+            {
+                changes
+                    .entry(format!("{format} cannot hold {}; dequantized to f32", packing.name))
+                    .or_default()
+                    .push(name);
             }
             if !self.arrangement.suits(entry) {
                 changes
@@ -115,6 +126,11 @@ impl Target {
             Format::Hurray => {
                 (!is_scaled && !has_graph && !hurray::holds(entry)).then_some(decoded)
             }
+            Format::Gguf => (!gguf::holds(entry)).then_some(if decoded.is_float() {
+                DType::F32
+            } else {
+                DType::I64
+            }),
             Format::HurrayStream => (!hurray::holds(entry)).then_some(decoded),
             Format::Onnx => {
                 (!onnx::holds(entry) && !onnx::holds_in_parts(entry)).then_some(entry.dtype)
@@ -138,6 +154,7 @@ impl Target {
     fn drop_the_rest(self, model: &mut Stored) -> Result<Vec<String>> {
         let (mut lost, mut warnings) = (Vec::new(), Vec::new());
         match (&model.graph_refusal, self.format) {
+            (_, Format::Gguf) => warnings.extend(gguf::adapt(model)?),
             (Some(refusal), Format::Onnx) => bail!("its graph cannot be read: {refusal}"),
             (Some(refusal), _) => {
                 warnings.push(format!("its graph is left out, since it cannot be read: {refusal}"))
@@ -148,16 +165,21 @@ impl Target {
                     "it holds weights but no graph, and ONNX needs one; write the network as a .sw program, \
                      and run `shrew convert net.sw OUT.onnx --weights FILE`"
                 );
+                model.drop_spare_tensors();
                 warnings.extend(onnx::make_standard(model)?);
             }
             _ => {}
         }
-        if !matches!(self.format, Format::Safetensors | Format::Hurray | Format::Onnx) {
-            let Card { image, table, labels, training, metadata, .. } =
+        if !matches!(
+            self.format,
+            Format::Safetensors | Format::Hurray | Format::Onnx | Format::Gguf
+        ) {
+            let Card { image, table, language, labels, training, metadata, .. } =
                 std::mem::take(&mut model.card);
             lost.extend(model.graph.take().map(|_| "the graph"));
             lost.extend(image.map(|_| "the preprocessing"));
             lost.extend(table.map(|_| "the columns' scaling"));
+            lost.extend(language.and_then(|it| it.tokenizer).map(|_| "the tokenizer"));
             lost.extend(labels.first().map(|_| "the labels"));
             lost.extend(training.map(|_| "the training recipe"));
             lost.extend(metadata.keys().find(|it| *it != "format").map(|_| "the metadata"));
@@ -208,6 +230,7 @@ impl Target {
             _ => Ok(vec![Output::new(file_name, move |out| match self.format {
                 Format::Hurray => hurray::write_file(model, self.arrangement, out),
                 Format::HurrayStream => hurray::write_stream(model, self.arrangement, out),
+                Format::Gguf => gguf::write(model, out),
                 Format::Checkpoint => checkpoint::write(model, out),
                 Format::Npy => model.entries.values().try_for_each(|entry| npy::write(entry, out)),
                 Format::Npz => npy::write_archive(&model.entries, out),

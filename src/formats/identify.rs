@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::cursor::cut_short;
-use super::{checkpoint, hurray, npy};
+use super::{checkpoint, gguf, hurray, npy};
 
 /// How much of a file [`identify`] looks at.
 pub const HEAD_BYTES: usize = 512;
@@ -14,6 +14,7 @@ pub enum Signature {
     Onnx,
     Hurray,
     HurrayStream,
+    Gguf,
     Checkpoint,
     Zip,
     Pickle,
@@ -22,7 +23,8 @@ pub enum Signature {
     Text,
 }
 
-const MAGICS: [(&[u8], Signature); 6] = [
+const MAGICS: [(&[u8], Signature); 7] = [
+    (gguf::MAGIC, Signature::Gguf),
     (hurray::FILE_MAGIC, Signature::Hurray),
     (b"HRRY\x01", Signature::HurrayStream),
     (checkpoint::MAGIC, Signature::Checkpoint),
@@ -32,7 +34,7 @@ const MAGICS: [(&[u8], Signature); 6] = [
 ];
 
 const KNOWN: &str =
-    "shrew reads safetensors, ONNX, PyTorch checkpoints, Hurray, .shrew, npy, npz and .sw";
+    "shrew reads safetensors, ONNX, GGUF, PyTorch checkpoints, Hurray, .shrew, npy, npz and .sw";
 
 pub fn identify(bytes: &[u8]) -> Result<Signature> {
     let head = &bytes[..bytes.len().min(HEAD_BYTES)];
@@ -79,7 +81,6 @@ fn identify_binary(head: &[u8]) -> Result<Signature> {
         [b'H', b'R', b'R', b'Y', major, ..] => {
             bail!("it is a Hurray stream of version {major}, and shrew reads version 1")
         }
-        [b'G', b'G', b'U', b'F', ..] => bail!("it is a GGUF file; {KNOWN}"),
         [0x89, b'H', b'D', b'F', ..] => bail!("it is an HDF5 file; {KNOWN}"),
         [0x1f, 0x8b, ..] => bail!("it is compressed with gzip; unpack it with `gunzip` first"),
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("it is UTF-16 text; save it as UTF-8"),
@@ -118,7 +119,7 @@ mod tests {
             (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "image"),
             (b"\xff\xd8\xff\xe0\0\x10JFIF\0", "image"),
             (b"HRRYF", "cut short"),
-            (b"GGUF\x03\0\0\0\x10\x01", "GGUF"),
+            (b"\x89HDF\r\n\x1a\n\0\0", "HDF5"),
             (b"\x1f\x8b\x08\0\0\0\0\0\0\x03", "gunzip"),
             (b"\xff\xfe@\0m\0o\0d\0", "UTF-8"),
             (&[0; 64], "does not know"),

@@ -7,12 +7,15 @@ mod cursor;
 mod description;
 pub mod destination;
 pub mod export;
+pub mod gguf;
+pub mod hub;
 pub mod hurray;
 mod identify;
 pub mod networks;
 mod npy;
 pub mod onnx;
 mod pytorch;
+mod repository;
 pub mod safetensors;
 mod scales;
 mod shards;
@@ -22,6 +25,7 @@ pub mod sw;
 pub mod tensors;
 #[cfg(test)]
 mod tests;
+mod tokenizer;
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
@@ -45,6 +49,7 @@ pub enum Format {
     Onnx,
     Hurray,
     HurrayStream,
+    Gguf,
     Checkpoint,
     PyTorch,
     Npy,
@@ -59,6 +64,7 @@ impl Format {
             Self::Onnx => "onnx",
             Self::Hurray => "hurray",
             Self::HurrayStream => "hurray-stream",
+            Self::Gguf => "gguf",
             Self::Checkpoint => "shrew",
             Self::PyTorch => "pytorch",
             Self::Npy => "npy",
@@ -97,6 +103,7 @@ pub fn open(path: &Path) -> Result<Opened> {
                 .facts
                 .insert(0, ("File", file.file_name().unwrap_or_default().display().to_string()));
             model.further_files.push(file);
+            repository::describe(path, model);
             opened.size_bytes = 0;
         }
         return Ok(opened);
@@ -129,6 +136,7 @@ fn parse(bytes: Bytes, folder: Option<&Path>) -> Result<Opened> {
         Signature::Onnx => (Format::Onnx, onnx::read(bytes, folder)?),
         Signature::Hurray => (Format::Hurray, hurray::read_file(bytes)?),
         Signature::HurrayStream => (Format::HurrayStream, hurray::read_stream(bytes)?),
+        Signature::Gguf => (Format::Gguf, gguf::read(bytes)?),
         Signature::Checkpoint => (Format::Checkpoint, checkpoint::read(bytes)?),
         Signature::Pickle => (Format::PyTorch, pytorch::read_legacy(bytes)?),
         Signature::Npy => (Format::Npy, npy::read(bytes)?),

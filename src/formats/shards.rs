@@ -15,13 +15,14 @@ use super::{Content, Format, GET_IT_AGAIN, parse, read_beside, safetensors};
 use crate::model::{Stored, natural_order};
 
 /// The ends of the names that a folder's model may have, in ranks from the likeliest.
-const ENDINGS: [&[&str]; 6] = [
+const ENDINGS: [&[&str]; 7] = [
     &["/model.safetensors"],
     &[".safetensors.index.json"],
     &["/pytorch_model.bin", ".bin.index.json"],
     &[".safetensors", ".onnx", ".hrry", ".shrew"],
     &[".pt", ".pth", ".ckpt"],
     &[".bin", ".npz"],
+    &[".gguf"],
 ];
 
 #[derive(Serialize, Deserialize)]
@@ -35,20 +36,36 @@ struct Index {
 pub fn model_in(folder: &Path) -> Result<PathBuf> {
     let names = fs::read_dir(folder)?.map(|it| Ok(it?.file_name().to_string_lossy().into_owned()));
     let names = names.collect::<Result<BTreeSet<String>>>()?;
+    Ok(folder.join(model_among(names.iter().map(String::as_str))?))
+}
+
+/// Whether a file of this name is one that a `config.json` would describe.
+pub fn holds_weights_alone(name: &str) -> bool {
+    ![".onnx", ".gguf"].iter().any(|it| name.ends_with(it))
+}
+
+/// The shards that an index names.
+pub fn names_in(json: &[u8]) -> BTreeSet<String> {
+    serde_json::from_slice(json)
+        .map(|it: Index| it.weight_map.into_values().collect())
+        .unwrap_or_default()
+}
+
+/// The one to open of a folder's files.
+pub fn model_among<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Result<&'a str> {
     for endings in ENDINGS {
         let found = Vec::from_iter(
             names
-                .iter()
-                .filter(|it| endings.iter().any(|ending| format!("/{it}").ends_with(ending)))
-                .map(String::as_str),
+                .clone()
+                .filter(|it| endings.iter().any(|ending| format!("/{it}").ends_with(ending))),
         );
         ensure!(
-            !found.iter().any(|it| it.contains("-of-0")),
+            !found.iter().any(|it| it.contains("-of-0") && holds_weights_alone(it)),
             "it has shards, but their index.json is missing; download it too"
         );
         match found[..] {
             [] => {}
-            [name] => return Ok(folder.join(name)),
+            [name] => return Ok(name),
             _ => bail!("it holds several models; name one of {}", found.join(", ")),
         }
     }

@@ -111,11 +111,22 @@ impl<'a> Tally<'a> {
 
     /// `outputs` are [arranged](Task::arranged). Any that are left over when `targets` end do not count.
     pub fn add(&mut self, outputs: &[f32], targets: &[f32]) -> Result<()> {
-        ensure!(!outputs.iter().any(|it| it.is_nan()), "the model gives NaN instead of scores");
+        ensure!(
+            !outputs.iter().fold(false, |any, it| any | it.is_nan()),
+            "the model gives NaN instead of scores"
+        );
         let (&Task { goal, rows, width, .. }, mut wanted) = (self.task, Vec::new());
-        self.sums[SAMPLES] += (targets.len() / (rows * self.task.target_width())) as f64;
+        self.sums[SAMPLES] += targets.len() as f64 / (rows * self.task.target_width()) as f64;
         for (output, target) in outputs.chunks(width).zip(targets.chunks(self.task.target_width()))
         {
+            // A vocabulary is too wide for a row of wanted values, and has no use for the rest.
+            if self.task.is_text && self.loss == Loss::CrossEntropy {
+                self.sums[LOSS] -=
+                    f64::from(self.prediction(output).log_probabilities()[target[0] as usize])
+                        / rows as f64;
+                self.count(target[0] as usize, best_class(output));
+                continue;
+            }
             wanted.clear();
             match goal {
                 Goal::Class => {
@@ -162,6 +173,10 @@ impl<'a> Tally<'a> {
         row.get_mut(CELLS + answer).into_iter().for_each(|it| *it += 1.0);
     }
 
+    fn prediction(&self, output: &[f32]) -> Prediction {
+        self.scores.map_or_else(|| Prediction::from_logits(output), |it| it.prediction(output))
+    }
+
     fn loss_of(&self, output: &[f32], wanted: &[f32]) -> f64 {
         let pairs = |output: &[f32], term: fn(f64, f64) -> f64| -> f64 {
             output.iter().zip(wanted).map(|(&y, &t)| term(y.into(), t.into())).sum()
@@ -169,10 +184,7 @@ impl<'a> Tally<'a> {
         let surprise: fn(f64, f64) -> f64 = |y, t| if t == 0.0 { 0.0 } else { -y * t };
         let term: fn(f64, f64) -> f64 = match self.loss {
             Loss::CrossEntropy => {
-                let prediction = self
-                    .scores
-                    .map_or_else(|| Prediction::from_logits(output), |it| it.prediction(output));
-                return pairs(prediction.log_probabilities(), surprise);
+                return pairs(self.prediction(output).log_probabilities(), surprise);
             }
             Loss::Nll => return pairs(output, surprise),
             Loss::Mse => |y, t| (y - t).powi(2),
@@ -193,7 +205,7 @@ impl<'a> Tally<'a> {
         let total = |cell: usize| table.clone().map(|row| row[cell]).sum::<f64>();
         let plain = Metrics {
             loss: self.sums[LOSS] / samples,
-            samples: samples as usize,
+            samples: samples.ceil() as usize,
             ..Metrics::default()
         };
         let Some(classes) = self.task.classes() else {

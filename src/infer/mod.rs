@@ -1,8 +1,10 @@
 //! Running a model on samples, and measuring how well it does.
 
 mod arrangement;
+mod decoder;
 mod engine;
 mod forward;
+pub mod lanes;
 mod metrics;
 pub mod outputs;
 mod prediction;
@@ -14,6 +16,7 @@ mod tract;
 pub mod vision;
 
 pub use arrangement::input_shape;
+pub use decoder::{Decoder, Stepwise};
 pub use engine::{Engine, EngineChoice};
 pub use forward::{Forward, fixed_batch};
 pub use metrics::{Metrics, Tally};

@@ -1,13 +1,20 @@
 //! How likely a classifier finds each class.
 
+use super::lanes;
+
 /// The logarithm of each class's probability.
 pub struct Prediction(pub(super) Vec<f32>);
 
 impl Prediction {
     pub fn from_logits(logits: &[f32]) -> Self {
         // Shifted by the maximum, since exp overflows f32 a little above 88.
-        let highest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let log_sum = logits.iter().map(|logit| (logit - highest).exp()).sum::<f32>().ln();
+        let highest = lanes::highest(logits);
+        let [sum] = lanes::sums(
+            [logits; 2],
+            #[inline(always)]
+            |logit, _| [lanes::exp(logit - highest).into()],
+        );
+        let log_sum = sum.ln() as f32;
         Self(logits.iter().map(|logit| logit - highest - log_sum).collect())
     }
 
@@ -30,5 +37,6 @@ impl Prediction {
 
 /// Of equal scores, the first.
 pub fn best_class(scores: &[f32]) -> usize {
-    (0..scores.len()).fold(0, |best, class| if scores[class] > scores[best] { class } else { best })
+    let highest = lanes::highest(scores);
+    scores.iter().position(|&it| it == highest).unwrap_or(0)
 }

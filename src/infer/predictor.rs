@@ -11,6 +11,8 @@ use crate::runtime::{Executable, Session};
 
 /// Large enough to run at full speed, and small enough to stay in the cache.
 const BATCH: usize = 128;
+/// A text's scores are so many that they decide instead.
+const MAX_OUTPUTS: usize = 1 << 24;
 
 pub struct Predictor<'a> {
     task: &'a Task,
@@ -28,8 +30,12 @@ impl<'a> Predictor<'a> {
         samples: usize,
         session: &mut Session,
     ) -> Result<Self> {
-        let (mut b, batch) =
-            (Builder::default(), forward.fixed_batch().unwrap_or(samples.clamp(1, BATCH)));
+        let (mut b, batch) = (
+            Builder::default(),
+            forward
+                .fixed_batch()
+                .unwrap_or(samples.min(MAX_OUTPUTS / (task.rows * task.width)).clamp(1, BATCH)),
+        );
         let inputs = Vec::from_iter(data.inputs().iter().map(|it| b.input(it.type_of(batch))));
         let (output, loss) = forward.output(&mut b, &inputs, Mode::Evaluation, task)?;
         let scales = data.scales(&forward.model.card);

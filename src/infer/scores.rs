@@ -1,7 +1,7 @@
 //! Whether a model's first output scores classes, and whether those scores are probabilities already.
 
 use super::Prediction;
-use crate::model::{Loss, Model};
+use crate::model::{Loss, Model, Purpose};
 use crate::runtime::graph::{Graph, Node};
 
 /// Operators that leave a probability a probability.
@@ -53,14 +53,20 @@ impl<'a> ClassScores<'a> {
             || divisor.is_some_and(|it| it.op_type == "ReduceL2");
         let takes_tokens =
             graph.and_then(|it| it.inputs.first()).is_some_and(|it| !it.dtype.is_float());
-        let loss = model.card.training.as_ref().and_then(|it| it.loss);
+        let loss = match model.card.language.as_ref().map(|it| it.purpose) {
+            Some(Purpose::Answers) => Some(Loss::BceWithLogits),
+            _ => model.card.training.as_ref().and_then(|it| it.loss),
+        };
+        let gives_numbers =
+            model.card.language.as_ref().is_some_and(|it| it.purpose == Purpose::Numbers);
         Self {
             loss,
             has_two_classes: model.card.labels.len() == 2,
-            is_embedding: model.card.labels.is_empty()
-                && (is_normed
-                    || loss.is_some_and(Loss::is_distance)
-                    || EMBEDDING_WORDS.iter().any(|word| name.contains(word))),
+            is_embedding: gives_numbers
+                || model.card.labels.is_empty()
+                    && (is_normed
+                        || loss.is_some_and(Loss::is_distance)
+                        || EMBEDDING_WORDS.iter().any(|word| name.contains(word))),
             is_logits: name.contains("logits")
                 || (takes_tokens && ["Gemm", "MatMul"].contains(&last_operator)),
             last_operator,

@@ -96,7 +96,16 @@ pub fn default_preprocessing(graph: &Graph) -> Option<ImagePreprocessing> {
     };
     let fit = if channels == 3 { Fit::imagenet([height, width]) } else { Fit::Stretch };
     let interpolation = Interpolation::default();
-    Some(ImagePreprocessing { channels, height, width, fit, interpolation, mean, std })
+    Some(ImagePreprocessing {
+        channels,
+        height,
+        width,
+        fit,
+        interpolation,
+        resizer: Default::default(),
+        mean,
+        std,
+    })
 }
 
 impl<'a> Vision<'a> {

@@ -81,7 +81,7 @@ fn weights(code: Code, shape: &[usize], block: Option<usize>, has_zero_points: b
     let draws = |count: usize| (0..count as u64).map(|at| random::key(2, at) as u8);
     let (codes, count) =
         (draws(code.size_bytes(shape.iter().product())).collect(), scheme.scale_count(shape));
-    let scales = draws(count)
+    let scales: Vec<f32> = draws(count)
         .map(|it| [0.5, 0.25][usize::from(it % 2)] / (1 << code.bits()) as f32)
         .collect();
     let zeros =

@@ -5,6 +5,7 @@ pub mod comparison;
 pub mod inputs;
 pub mod kernels;
 pub mod memory;
+pub mod phases;
 pub mod profile;
 pub mod roofline;
 pub mod shapes;

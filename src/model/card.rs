@@ -6,7 +6,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Recipe;
+use super::{Language, Purpose, Recipe};
+
+/// Named constants, as a `config.json` or a `@config` holds them.
+pub type Settings = serde_json::Map<String, serde_json::Value>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -20,6 +23,11 @@ pub struct Card {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub text: Option<TextWindow>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub language: Option<Language>,
+    /// What a family's program was filled in with to give the graph, if one was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub family: Option<Settings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub sampling: Option<Sampling>,
     /// The name of each class, in the order of the first output's last axis.
     pub labels: Vec<String>,
@@ -32,6 +40,11 @@ pub struct Card {
 }
 
 impl Card {
+    /// Its language, if it writes in tokens.
+    pub fn generating(&self) -> Option<&Language> {
+        self.language.as_ref().filter(|it| it.purpose == Purpose::Generation)
+    }
+
     /// A class with no name goes by its number.
     pub fn label(&self, class: usize) -> String {
         self.labels.get(class).cloned().unwrap_or_else(|| class.to_string())
@@ -116,6 +129,8 @@ pub struct Sampling {
     pub top_k: Option<usize>,
     pub top_p: Option<f64>,
     pub max_tokens: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repetition_penalty: Option<f64>,
 }
 
 /// An image is fitted to `height` × `width`; each byte then becomes `(byte / 255 - mean) / std`.
@@ -127,6 +142,8 @@ pub struct ImagePreprocessing {
     pub fit: Fit,
     #[serde(default, skip_serializing_if = "Interpolation::is_default")]
     pub interpolation: Interpolation,
+    #[serde(default, skip_serializing_if = "Resizer::is_default")]
+    pub resizer: Resizer,
     /// One value per channel.
     pub mean: Vec<f64>,
     /// One value per channel.
@@ -188,6 +205,23 @@ pub enum Interpolation {
 }
 
 impl Interpolation {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// Whose rounding the resizing and the cropping follow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Resizer {
+    /// Pillow under torchvision's transforms, as timm uses them.
+    #[default]
+    Pillow,
+    /// PyTorch's filters for bytes, and a crop that starts at the earlier of two pixels.
+    Transformers,
+}
+
+impl Resizer {
     fn is_default(&self) -> bool {
         *self == Self::default()
     }

@@ -12,7 +12,7 @@ use super::{Code, Encoded, Encoding};
 use crate::runtime::graph::Role;
 use crate::runtime::lower::Unsupported;
 use crate::runtime::tensor::convert::{Losses, RUN, append_floats};
-use crate::runtime::tensor::{DType, Tensor, element_count, mapping};
+use crate::runtime::tensor::{Coded, DType, Packing, Tensor, element_count, mapping};
 
 /// The size of an axis that a file leaves open.
 pub const DYNAMIC: usize = usize::MAX;
@@ -31,6 +31,8 @@ pub struct Entry {
     /// What it takes in its file, with scales and indices.
     pub file_bytes: usize,
     pub scale_tensor: Option<ScaleTensor>,
+    /// The blocks that its file holds it in, if those are what it runs from.
+    pub packed: Option<(&'static Packing, Bytes)>,
     /// Whatever else its file says about it.
     pub details: Map<String, Value>,
     source: Source,
@@ -89,7 +91,17 @@ impl Entry {
     fn with_source(encoding: Encoding, shape: &[usize], source: Source) -> Self {
         let (dtype, shape) = (encoding.dtype(), shape.to_vec());
         let (role, details) = (Self::usual_role(dtype), Map::new());
-        Self { dtype, shape, role, encoding, file_bytes: 0, scale_tensor: None, details, source }
+        Self {
+            dtype,
+            shape,
+            role,
+            encoding,
+            file_bytes: 0,
+            scale_tensor: None,
+            packed: None,
+            details,
+            source,
+        }
     }
 
     /// Where a file gives no roles, whatever could be trained counts as a parameter.
@@ -128,8 +140,9 @@ impl Entry {
 
     /// Of the stored codes.
     pub fn type_name(&self) -> &str {
-        match &self.source {
-            Source::Refused { type_name, .. } => type_name,
+        match (&self.source, &self.packed) {
+            (Source::Refused { type_name, .. }, _) => type_name,
+            (_, Some((packing, _))) => packing.name,
             _ => self.encoding.code.name(),
         }
     }
@@ -146,7 +159,7 @@ impl Entry {
     /// The same values as plain `dtype`. A float beyond its range becomes the nearest one within.
     pub fn converted(&self, dtype: DType) -> Self {
         if self.encoding == dtype.into() {
-            return self.clone();
+            return Self { packed: None, ..self.clone() };
         }
         let shape = self.encoding.code.decoded_shape(&self.shape);
         let source = Source::Converted(self.clone().into(), Arc::default());
@@ -223,10 +236,20 @@ impl Entry {
         self.encoding.decode(&self.shape, self.encoded()?)
     }
 
-    /// Its values, as the graph takes them. Codes of at most a byte stay as they are.
+    /// Its values, as the graph takes them. Codes of at most a byte stay as they are, and so does a
+    /// matrix of 16-bit floats.
     pub fn tensor(&self) -> Result<Tensor> {
         let Encoding { code, scaling } = &self.encoding;
-        if code.bits() < 8 || (code.bits() == 8 && scaling.is_some()) {
+        if let Some((packing, blocks)) = &self.packed {
+            return Ok(Tensor::from_codes(
+                self.dtype,
+                Coded::packed(packing, blocks.clone(), &self.shape),
+            ));
+        }
+        let is_narrowed = self.dtype == DType::F32
+            && self.shape.len() == 2
+            && [DType::F16, DType::BF16].iter().any(|&it| self.encoding == it.into());
+        if code.bits() < 8 || (code.bits() == 8 && scaling.is_some()) || is_narrowed {
             let coded = self.encoding.coded(&self.shape, self.encoded()?)?;
             return Ok(Tensor::from_codes(self.dtype, coded));
         }

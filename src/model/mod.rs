@@ -5,6 +5,7 @@
 mod card;
 mod edit;
 mod entry;
+mod language;
 mod recipe;
 mod statistics;
 mod stored;
@@ -13,10 +14,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 pub use card::{
-    Card, Feature, Fit, ImagePreprocessing, Interpolation, Resize, Sampling, Scaled, TableEncoding,
-    TableTarget, TextWindow,
+    Card, Feature, Fit, ImagePreprocessing, Interpolation, Resize, Resizer, Sampling, Scaled,
+    Settings, TableEncoding, TableTarget, TextWindow,
 };
 pub use entry::{DYNAMIC, Entry, ScaleTensor, check_expansion, write_bytes};
+pub use language::{Language, Purpose, TokenizerFile};
 pub use recipe::{
     Augmentation, Loss, Optimizer, OptimizerKind, Precision, Recipe, Schedule, ScheduleKind,
 };

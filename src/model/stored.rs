@@ -23,6 +23,8 @@ pub struct Stored {
     pub card: Card,
     /// Those values of the card's metadata that were not text, as a Hurray file encodes them.
     pub typed_metadata: BTreeMap<String, Bytes>,
+    /// The keys of the GGUF file that it came from, each with its type and value as that encodes them.
+    pub gguf_keys: Vec<(String, Bytes)>,
     pub progress: Option<Progress>,
     pub checkpoint: Option<Checkpoint>,
     /// What was read for it besides its own file.
@@ -99,6 +101,14 @@ impl Stored {
         let mut entries = Vec::from_iter(&self.entries);
         entries.sort_by_cached_key(|(name, _)| natural_order(name));
         entries
+    }
+
+    /// A repository's files may hold buffers, copies and heads that its family's graph does not read.
+    pub fn drop_spare_tensors(&mut self) {
+        if let Some(graph) = self.graph.as_ref().filter(|_| self.card.family.is_some()) {
+            let uses = graph.use_counts();
+            self.entries.retain(|name, _| uses.contains_key(name.as_str()));
+        }
     }
 
     /// Plain and quantized tensors stay where they are mapped; the others are converted.

@@ -8,11 +8,13 @@ use anyhow::Result;
 
 use super::activations::{Placement, obstacle};
 use super::calibration::Calibration;
-use super::layers::{Layer, biases};
+use super::layers::{Layer, biases, last_weights};
 use super::scheme::Request;
 use super::tensor::{Job, Quantized, floats_of};
-use super::{Activations, Settings};
-use crate::model::{Entry, Model, Stored, entries_of};
+use super::{Activations, Samples, Settings, Watcher};
+use crate::formats::spool::Spool;
+use crate::model::{Entry, Model, Statistics, Stored, entries_of};
+use crate::runtime::Session;
 use crate::runtime::graph::{Graph, NamedTensor, NamedTensors};
 use crate::runtime::tensor::DType;
 
@@ -37,6 +39,7 @@ pub struct Draft<'a> {
     pub weights: Vec<Weight>,
     pub calibration: Calibration,
     threads: usize,
+    spool: Option<Spool>,
 }
 
 impl Weight {
@@ -75,6 +78,7 @@ impl<'a> Draft<'a> {
         let may_be_static = is_calibrated
             && settings.request.suits_static_scales()
             && stored.graph.as_ref().and_then(obstacle).is_none();
+        let scoring = stored.graph.as_ref().and_then(|it| last_weights(stored, it));
         let weights = layers.into_iter().map(|layer| {
             let entry = &stored.entries[&layer.name];
             let is_static = |&at: &usize| {
@@ -101,6 +105,15 @@ impl<'a> Draft<'a> {
             if it.ladder.is_empty() {
                 (it.reason, it.static_nodes) = (Some("it would be no smaller".into()), Vec::new());
             }
+            let scores_tokens =
+                stored.card.generating().is_some() && scoring == Some(&*it.layer.name);
+            if scores_tokens
+                && settings.budget > 0.0
+                && it.ladder.len() > 1
+                && it.ladder[0].family.bits() < 8
+            {
+                it.raise(1, "it scores every token");
+            }
             it
         });
         Self {
@@ -108,6 +121,7 @@ impl<'a> Draft<'a> {
             weights: weights.collect(),
             calibration: Calibration::default(),
             threads: settings.threads,
+            spool: None,
         }
     }
 
@@ -130,22 +144,77 @@ impl<'a> Draft<'a> {
             self.calibration.moments.get(&weight.layer.name).map_or(&[][..], Vec::as_slice);
         let (entry, axes, least_scales) =
             (self.entry(weight), weight.layer.axes, &self.least_scales(weight)?);
-        let made =
+        let mut made =
             Job { entry, request, axes, moments, least_scales, threads: self.threads }.run()?;
+        if let Some(spool) = &mut self.spool {
+            made.entry = spool.keep(&made.entry)?;
+        }
         let weight = &mut self.weights[index];
         weight.made.insert(weight.rung, made);
         Ok(())
     }
 
-    /// Has a weight's codes read from elsewhere from now on.
-    pub fn replace(
+    pub fn make_all(&mut self, watcher: &dyn Watcher) -> Result<()> {
+        let waiting = Vec::from_iter(
+            (0..self.weights.len()).filter(|&it| self.weights[it].quantized().is_none()),
+        );
+        watcher.begin(
+            "Quantizing",
+            waiting.iter().map(|&it| self.entry(&self.weights[it]).count()).sum(),
+        );
+        waiting.into_iter().try_for_each(|it| {
+            self.make(it).map(|()| watcher.advance(self.entry(&self.weights[it]).count()))
+        })
+    }
+
+    /// What is made from now on waits in a temporary file.
+    pub fn spool(&mut self) -> Result<()> {
+        self.spool = Some(Spool::new()?);
+        Ok(())
+    }
+
+    /// Whether any layer's inputs are to have static scales, which need the graph whole.
+    pub fn has_static_inputs(&self) -> bool {
+        self.weights.iter().any(|it| !it.static_nodes.is_empty())
+    }
+
+    /// With several stages, the weights of each are made as soon as it has run, and its moments dropped.
+    pub fn calibrate(
         &mut self,
-        index: usize,
-        change: impl FnOnce(&Entry) -> Result<Entry>,
+        (original, stages): (&Model, &[Graph]),
+        samples: &Samples,
+        session: &mut Session,
+        watcher: &dyn Watcher,
     ) -> Result<()> {
-        let weight = &mut self.weights[index];
-        if let Some(made) = weight.made.get_mut(&weight.rung) {
-            made.entry = change(&made.entry)?;
+        let (placement, mut held) = (Self::placement(original.graph()?, &self.weights), None);
+        let batches = samples.batch_count(original);
+        watcher.begin("Calibrating", stages.len() * batches);
+        for (at, stage) in stages.iter().enumerate() {
+            let (layers, mut not_finite) =
+                (Vec::from_iter(self.weights.iter().map(|it| &it.layer)), 0);
+            let inputs = samples.inputs(original, held.as_ref()).inspect(|inputs| {
+                let Statistics { nan, inf, .. } =
+                    Statistics::of(inputs.iter().flatten().filter(|_| at == 0).cloned());
+                not_finite += nan + inf;
+                watcher.advance(1);
+            });
+            held = self.calibration.add(
+                (original, stage),
+                (&layers, &placement),
+                (inputs, at + 1 < stages.len()),
+                session,
+            )?;
+            self.calibration.not_finite += not_finite;
+            let later = HashSet::<&str>::from_iter(
+                stages[at + 1..].iter().flat_map(|it| it.use_counts().into_keys()),
+            );
+            for index in (0..self.weights.len()).filter(|_| stages.len() > 1) {
+                let name = self.weights[index].layer.name.clone();
+                if !later.contains(&*name) {
+                    self.make(index)?;
+                    self.calibration.moments.remove(&name);
+                }
+            }
         }
         Ok(())
     }

@@ -93,6 +93,12 @@ pub fn source<'a>(
     Some((value, axes))
 }
 
+/// Those of the last matrix product.
+pub fn last_weights<'a>(model: &'a Stored, graph: &'a Graph) -> Option<&'a str> {
+    let last = graph.nodes.iter().rfind(|it| ["MatMul", "Gemm"].contains(&&*it.op_type))?;
+    Some(source(model, &producers(graph), last.inputs.get(1)?)?.0)
+}
+
 /// The constants that are added to the result of `node`, by itself or by the next.
 pub fn biases(model: &Stored, graph: &Graph, node: &Node) -> Vec<Entry> {
     let constant = |name: &String| {

@@ -1,10 +1,12 @@
 //! How like the original's a quantized model's outputs are.
 
+use std::borrow::Cow;
+
 use serde::Serialize;
 
 use super::samples::Batch;
-use crate::infer::{ClassScores, best_class};
-use crate::runtime::tensor::Tensor;
+use crate::infer::{ClassScores, best_class, lanes};
+use crate::runtime::tensor::{DType, Tensor};
 
 /// A shorter row is more likely a few measures than scores, and would have little left.
 const MIN_CENTRED: usize = 8;
@@ -83,8 +85,38 @@ pub struct Tally {
     reshaped: usize,
 }
 
-fn add_products([both, olds, news]: &mut [f64; 3], old: f64, new: f64) {
-    (*both, *olds, *news) = (*both + old * new, *olds + old * old, *news + new * new);
+/// Adds the sums of the products, and of each side's squares, of the values less their `means`.
+/// Returns how many pairs are finite, and how many are so only on the first side: those are passed over.
+fn add_products(all: &mut [f64; 3], rows: [&[f32]; 2], means: [f64; 2]) -> [usize; 2] {
+    let [both, olds, news, finite, spoilt] = lanes::sums(
+        rows,
+        #[inline(always)]
+        |old, new| {
+            let (was_finite, is_finite) = (old.is_finite(), old.is_finite() & new.is_finite());
+            let old = if is_finite { f64::from(old) - means[0] } else { 0.0 };
+            let new = if is_finite { f64::from(new) - means[1] } else { 0.0 };
+            [old * new, old * old, new * new, is_finite.into(), (was_finite & !is_finite).into()]
+        },
+    );
+    all.iter_mut().zip([both, olds, news]).for_each(|(sum, it)| *sum += it);
+    [finite as usize, spoilt as usize]
+}
+
+/// One class's part of the divergence, from the logarithms of its probabilities. `q - p` sums to
+/// nothing, unless the scores are sigmoids, and keeps each part positive.
+#[inline(always)]
+fn divergence(old: f32, new: f32) -> [f64; 1] {
+    let (p, gap) = (lanes::exp(old), old - new);
+    // The terms nearly cancel where the gap is small, and its series does not.
+    let series = p * gap * gap * (0.5 - gap * (1.0 / 6.0 - gap / 24.0));
+    let part = if gap.abs() < 0.05 { series } else { p * gap - p + lanes::exp(new) };
+    [if old.is_finite() { part.into() } else { 0.0 }]
+}
+
+/// Without a copy, where it is f32 already.
+fn floats<'a>(tensor: &Tensor, bytes: &'a [u8]) -> Cow<'a, [f32]> {
+    let whole = bytemuck::try_cast_slice(bytes).ok().filter(|_| tensor.dtype() == DType::F32);
+    whole.map_or_else(|| tensor.to_vec().into(), Cow::Borrowed)
 }
 
 impl Tally {
@@ -97,24 +129,25 @@ impl Tally {
                 continue;
             }
             let count = old.count() * batch.counts[0] / batch.counts[1];
-            let pairs = old
-                .runs()
-                .zip(new.runs())
-                .flat_map(|(old, new)| old.into_iter().zip(new))
-                .take(count);
             if !old.dtype().is_float() {
-                pairs.filter(|_| index == 0).for_each(|(old, new)| self.agreement.add(old == new));
+                let pairs =
+                    old.scalars().zip(new.scalars()).take(if index == 0 { count } else { 0 });
+                pairs.for_each(|(old, new)| self.agreement.add(old == new));
                 continue;
             }
-            for (old, new) in pairs.filter(|it| it.0.is_finite()) {
-                let sums = self.products[index].get_or_insert_default();
-                match new.is_finite() {
-                    true => add_products(sums, old, new),
-                    false => self.spoilt += 1,
-                }
+            let bytes = [old, new].map(Tensor::bytes);
+            let values = [floats(old, &bytes[0]), floats(new, &bytes[1])];
+            let (values, mut sums) = (
+                values.each_ref().map(|it| &it[..count]),
+                self.products[index].unwrap_or_default(),
+            );
+            let [finite, spoilt] = add_products(&mut sums, values, [0.0; 2]);
+            self.spoilt += spoilt;
+            if finite + spoilt > 0 {
+                self.products[index] = Some(sums);
             }
-            if index == 0 {
-                self.add_classes(scores, batch, [old, new], count);
+            if let Some(classes) = scores.classes_in(old.shape()).filter(|_| index == 0) {
+                self.add_classes(scores, batch, values, classes);
             }
         }
     }
@@ -123,11 +156,10 @@ impl Tally {
         &mut self,
         scores: &ClassScores,
         batch: &Batch,
-        both: [&Tensor; 2],
-        count: usize,
+        [old, new]: [&[f32]; 2],
+        classes: usize,
     ) {
-        let Some(classes) = scores.classes_in(both[0].shape()) else { return };
-        let [old, new] = both.map(Tensor::to_vec::<f32>);
+        let count = old.len();
         let is_one_hot = batch.classes.len() == count;
         let label = |row: usize| match is_one_hot {
             true => batch.classes[row * classes..][..classes].iter().position(|&it| it == Some(1)),
@@ -138,23 +170,16 @@ impl Tally {
                 .flatten()
                 .filter(|_| batch.classes.len() == count / classes),
         };
-        for (row, (old, new)) in
-            old[..count].chunks_exact(classes).zip(new.chunks(classes)).enumerate()
-        {
+        for (row, (old, new)) in old.chunks_exact(classes).zip(new.chunks(classes)).enumerate() {
             self.add_centred([old, new]);
             let [old, new] = [old, new].map(|it| scores.prediction(it));
             let [old, new] = [&old, &new].map(|it| it.log_probabilities());
-            if old.iter().any(|it| it.is_nan()) {
+            if old.iter().fold(false, |any, it| any | it.is_nan()) {
                 continue;
             }
             let best = [old, new].map(best_class);
             self.agreement.add(best[0] == best[1]);
-            // The terms after the first sum to nothing, unless the scores are sigmoids. They keep each part positive.
-            let terms = old.iter().zip(new).filter(|it| it.0.is_finite()).map(|(&old, &new)| {
-                let [old, new] = [old, new].map(f64::from);
-                old.exp() * (old - new) - old.exp() + new.exp()
-            });
-            self.kl.add(terms.sum::<f64>());
+            self.kl.add(lanes::sums([old, new], divergence)[0]);
             for (accuracy, best) in self.accuracies.iter_mut().zip(best) {
                 label(row).into_iter().for_each(|label| accuracy.add(label == best));
             }
@@ -162,15 +187,16 @@ impl Tally {
     }
 
     fn add_centred(&mut self, rows: [&[f32]; 2]) {
-        let means =
-            rows.map(|row| row.iter().map(|&it| f64::from(it)).sum::<f64>() / row.len() as f64);
+        let sums = lanes::sums(
+            rows,
+            #[inline(always)]
+            |old, new| [old.into(), new.into()],
+        );
+        let means = sums.map(|it| it / rows[0].len() as f64);
         if rows[0].len() < MIN_CENTRED || !means.iter().all(|it| it.is_finite()) {
             return;
         }
-        let sums = self.centred.get_or_insert_default();
-        for (&old, &new) in rows[0].iter().zip(rows[1]) {
-            add_products(sums, f64::from(old) - means[0], f64::from(new) - means[1]);
-        }
+        add_products(self.centred.get_or_insert_default(), rows, means);
     }
 
     pub fn likeness(&self) -> Likeness {

@@ -4,6 +4,7 @@
 
 mod activations;
 mod calibration;
+mod comparison;
 mod draft;
 mod feedback;
 mod gather;
@@ -11,37 +12,35 @@ mod layers;
 mod levels;
 mod likeness;
 mod moments;
+mod own_text;
 mod samples;
 mod scheme;
 mod search;
+mod stages;
 mod tensor;
 #[cfg(test)]
 mod tests;
 mod tuning;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 use std::{error, fmt};
 
 pub use activations::obstacle;
 use anyhow::{Context, Result, bail, ensure};
-use calibration::Calibration;
 use draft::Draft;
 pub use gather::gather_weights;
 pub use likeness::Likeness;
-use likeness::Tally;
+pub use own_text::own_text;
 pub use samples::Samples;
 pub use scheme::{Axes, Family, Granularity, MIN_BLOCK, Request};
 use serde::Serialize;
+pub use stages::is_large;
 use tuning::Tuner;
 
 use crate::formats::export::some_of;
-use crate::formats::spool::Spool;
-use crate::infer::ClassScores;
-use crate::measure::timing::{self, Budget};
 use crate::model::{Entry, Model, Stored, natural_order};
+use crate::runtime::Session;
 use crate::runtime::graph::Graph;
-use crate::runtime::{Runner, Session};
 
 /// Outputs with a cosine under this bear no likeness to the original's.
 const MIN_COSINE: f64 = 0.5;
@@ -76,6 +75,13 @@ pub struct Data {
     /// What widths are chosen on where there is nothing to calibrate on.
     pub made_up: Option<Samples>,
     pub comparison: Samples,
+}
+
+impl Data {
+    /// What widths are chosen on.
+    fn probes(&self) -> &Samples {
+        self.calibration.as_ref().or(self.made_up.as_ref()).unwrap_or(&self.comparison)
+    }
 }
 
 pub trait Watcher {
@@ -129,8 +135,13 @@ impl error::Error for Rejected {}
 pub fn sign_of_quantizing(model: &Stored) -> Option<String> {
     let mut nodes = model.graph.iter().flat_map(Graph::all_nodes);
     let mut entries = model.in_order().into_iter();
-    let tensor = entries.find(|(_, it)| it.encoding.scaling.is_some());
-    let tensor = tensor.map(|(name, it)| format!("{name:?} is {}", it.encoding));
+    let tensor = entries.find(|(_, it)| it.encoding.scaling.is_some() || it.packed.is_some());
+    let tensor = tensor.map(|(name, it)| {
+        format!(
+            "{name:?} is {}",
+            it.packed.as_ref().map_or(it.encoding.to_string(), |it| it.0.name.into())
+        )
+    });
     let packed =
         model.entries.keys().find(|name| PACKED_ENDINGS.iter().any(|it| name.ends_with(it)));
     tensor.or(packed.map(|name| format!("it has {name:?}"))).or_else(|| {
@@ -155,42 +166,41 @@ pub fn quantize<T>(
     }
     let calibration = runnable.and_then(|(_, data)| data.calibration.as_ref());
     let mut draft = Draft::new(stored, layers, settings, calibration.is_some());
+    let (may_cut, mut stages) = (!draft.has_static_inputs(), Vec::new());
+    if let Some((original, data)) = runnable {
+        let first = data.probes().batches(original).next().context("there are no samples")??;
+        stages = stages::of(original, &first.inputs, may_cut)?;
+    }
+    if stages.len() != 1 {
+        draft.spool()?;
+    }
     match runnable.zip(calibration) {
-        Some(((original, _), samples)) => {
-            let layers = Vec::from_iter(draft.weights.iter().map(|it| &it.layer));
-            let placement = Draft::placement(original.graph()?, &draft.weights);
-            draft.calibration =
-                Calibration::of(original, (&layers, &placement), samples, session, watcher)
-                    .with_context(|| format!("cannot calibrate it on {}", samples.name))?;
-        }
+        Some(((original, _), samples)) => draft
+            .calibrate((original, &stages), samples, session, watcher)
+            .with_context(|| format!("cannot calibrate it on {}", samples.name))?,
         None => tuning::spare_raw_features(&mut draft)?,
     }
-    watcher.begin("Quantizing", draft.weights.iter().map(|it| draft.entry(it).count()).sum());
-    let mut spool = runnable.is_none().then(Spool::new).transpose()?;
-    for index in 0..draft.weights.len() {
-        draft.make(index)?;
-        if let Some(spool) = &mut spool {
-            draft.replace(index, |entry| spool.keep(entry))?;
-        }
-        watcher.advance(draft.entry(&draft.weights[index]).count());
-    }
+    draft.make_all(watcher)?;
     check_something_is_left(&draft, &left)?;
     let Some((original, data)) = runnable else {
         let (saved, read_back) = save(draft.finish())?;
         return Ok(outcome(&draft, left, (saved, &read_back), None));
     };
 
-    let probes = calibration.or(data.made_up.as_ref()).unwrap_or(&data.comparison);
-    let mut tuner = Tuner::new(original, &draft, probes, session)?;
-    tuner.tune(&mut draft, (probes.are_real(), settings.budget), session, watcher)?;
+    let mut tuner = Tuner::new((original, &stages), &draft, data.probes())?;
+    tuner.tune(&mut draft, (data.probes().are_real(), settings.budget), session, watcher)?;
     check_something_is_left(&draft, &left)?;
     loop {
         let (saved, read_back) = save(draft.finish())?;
         let quantized = read_back.load().context("the quantized model does not load")?;
-        let (likeness, latency_ms) =
-            compare([original, &quantized], &data.comparison, session, watcher)?;
+        let (likeness, latency_ms) = comparison::compare(
+            [original, &quantized],
+            &data.comparison,
+            may_cut,
+            session,
+            watcher,
+        )?;
         let Some((objection, share)) = objection(&likeness, settings, &data.comparison.name) else {
-            tuner.close(session);
             return Ok(outcome(&draft, left, (saved, &read_back), Some((likeness, latency_ms))));
         };
         let is_retried = settings.min_agreement.is_some()
@@ -263,41 +273,6 @@ fn objection(it: &Likeness, settings: &Settings, data: &str) -> Option<(String, 
         "on {data}, the {what} reaches only {found:.6}, not {wanted}, with most weights still quantized; nothing was written. Lower --min-agreement"
     );
     (found < wanted).then(|| (message, (1.0 - (1.0 - wanted) / (1.0 - found)).clamp(0.25, 0.75)))
-}
-
-/// Runs the two `models` side by side, and times them on the first sample.
-fn compare(
-    models: [&Model; 2],
-    samples: &Samples,
-    session: &mut Session,
-    watcher: &dyn Watcher,
-) -> Result<(Likeness, [f64; 2])> {
-    let [before, after] = models.map(|it| Runner::new(it.graph()?, &it.tensors, 0));
-    let (mut runners, mut tally, scores) =
-        ([before?, after?], Tally::default(), ClassScores::of(models[0]));
-    watcher.begin("Comparing", samples.count());
-    for batch in samples.batches(models[0]) {
-        let batch = batch?;
-        let before = runners[0]
-            .run(session, &batch.inputs)
-            .with_context(|| format!("it does not run on {}", samples.name))?;
-        let after =
-            runners[1].run(session, &batch.inputs).context("the quantized model does not run")?;
-        tally.add(&scores, &batch, [&before, &after]);
-        watcher.advance(batch.counts[0]);
-    }
-    let mut first = samples.clone();
-    first.split_off(1);
-    let inputs = first.batches(models[0]).next().context("there are no samples")??.inputs;
-    // By turns, so that both meet the same moods of the machine.
-    let mut times = [Vec::new(), Vec::new()];
-    for side in [0, 1].repeat(3) {
-        let budget = Budget::new(Duration::from_millis(50), 2, 200);
-        times[side]
-            .extend(budget.repeat(|| timing::timed(|| runners[side].run(session, &inputs)))?);
-    }
-    runners.into_iter().for_each(|it| it.close(session));
-    Ok((tally.likeness(), times.map(|it| timing::median(&it))))
 }
 
 fn outcome<T>(

@@ -19,6 +19,7 @@ const MAX_PATCHES: usize = 256;
 /// Larger inputs would overflow the sums, and stand for masks rather than for data.
 const MAX_INPUT: f32 = 1e15;
 
+#[derive(Clone)]
 pub struct Moments {
     /// The view of the weights that these inputs meet, with the channels first.
     layout: Layout,
@@ -85,9 +86,15 @@ impl Moments {
             inputs,
             width,
             samples: 0,
-            waiting: vec![0.0; groups * spans * ROWS * width],
+            waiting: Vec::new(),
             sums: vec![0.0; groups * spans * width * width],
         }
+    }
+
+    /// The same for only the first `count` rows of a matrix, if its rows are the channels.
+    pub fn of_rows(&self, shape: &[usize], count: usize) -> Option<Self> {
+        (self.layout == Layout::row_major(shape))
+            .then(|| Self { channels: self.channels[..count].into(), ..self.clone() })
     }
 
     pub fn is_for(&self, sighting: &Sighting) -> bool {
@@ -102,6 +109,10 @@ impl Moments {
         squarer: &mut Squarer,
         session: &mut Session,
     ) -> Result<()> {
+        // A tensor that two stages read goes on from where it was finished.
+        if self.waiting.is_empty() {
+            self.waiting = vec![0.0; self.sums.len() / self.width * ROWS];
+        }
         let (values, shape, depth) =
             (sighting.input.to_vec::<f32>(), sighting.input.shape(), self.inputs.len());
         let Some(conv) = sighting.conv else {
@@ -143,7 +154,7 @@ impl Moments {
 
     /// Says whether they tell anything.
     pub fn finish(&mut self, squarer: &mut Squarer, session: &mut Session) -> Result<bool> {
-        if !self.samples.is_multiple_of(ROWS) {
+        if !self.samples.is_multiple_of(ROWS) && !self.waiting.is_empty() {
             self.flush(squarer, session)?;
         }
         self.waiting = Vec::new();

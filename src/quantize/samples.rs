@@ -7,11 +7,13 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::stages::Held;
+use crate::data::tokens::{Tokenizer, padded};
 use crate::data::{Dataset, Unit, files, image};
 use crate::infer::fixed_batch;
 use crate::infer::vision::Vision;
 use crate::measure::inputs;
-use crate::model::Model;
+use crate::model::{Language, Model};
 use crate::runtime::graph::{Dim, ValueInfo};
 use crate::runtime::lower::check_inputs;
 use crate::runtime::program::Type;
@@ -22,6 +24,8 @@ use crate::runtime::tensor::Tensor;
 const BATCH_VALUES: usize = 1 << 15;
 const VALUES_PER_TOKEN: usize = 256;
 const MAX_BATCH: usize = 128;
+/// Of a longer text, lines are taken evenly from all of it.
+const MAX_LINES: usize = 1 << 14;
 const TARGET: &str = "target";
 
 #[derive(Clone)]
@@ -42,6 +46,8 @@ enum Source {
         classes: Option<Column>,
         may_share: bool,
     },
+    /// Each with the model's inputs, in shapes of its own.
+    Listed(Vec<Vec<Tensor>>),
     /// With the shape of each input.
     MadeUp(Vec<Vec<usize>>, u64),
 }
@@ -191,6 +197,23 @@ impl Samples {
         Ok(Self::new(name, Source::Tensors { inputs, classes, may_share }, count))
     }
 
+    pub fn listed(name: String, samples: Vec<Vec<Tensor>>) -> Self {
+        let count = samples.len();
+        Self::new(name, Source::Listed(samples), count)
+    }
+
+    /// The lines that are not empty, as far as the model takes each.
+    pub fn lines(name: String, text: &str, language: &Language, model: &Model) -> Result<Self> {
+        let (tokenizer, inputs) = (Tokenizer::new(language)?, &model.graph()?.inputs);
+        let lines = Vec::from_iter(text.lines().filter(|it| !it.trim().is_empty()));
+        ensure!(!lines.is_empty(), "it has no lines of text");
+        let samples = lines.iter().step_by(lines.len().div_ceil(MAX_LINES)).map(|line| {
+            let tokens = tokenizer.encode_texts(&[line], Some(language.context))?;
+            padded(&[&tokens], tokens.ids.len(), inputs)
+        });
+        Ok(Self::listed(name, samples.collect::<Result<_>>()?))
+    }
+
     pub fn made_up(shapes: Vec<Vec<usize>>, count: usize, seed: u64) -> Self {
         Self::new("made-up inputs".into(), Source::MadeUp(shapes, seed), count)
     }
@@ -236,17 +259,34 @@ impl Samples {
             Source::Tensors { inputs, .. } => {
                 inputs.iter().for_each(|it| hasher.write(&it.bytes(sample)))
             }
+            Source::Listed(all) => all[sample].iter().for_each(|it| hasher.write(&it.bytes())),
             Source::MadeUp(_, seed) => hasher.write_u64(random::key(*seed, sample as u64)),
         }
         hasher.finish()
     }
 
-    pub fn batches<'a>(&'a self, model: &'a Model) -> impl Iterator<Item = Result<Batch>> + 'a {
-        let vision = Vision::new(model).ok();
-        let size = match (&*self.source, &vision) {
+    /// Those of each batch for a stage: what is `held`, or for the first the model's own.
+    pub fn inputs<'a>(
+        &'a self,
+        model: &'a Model,
+        held: Option<&'a Held>,
+    ) -> Box<dyn Iterator<Item = Result<Vec<Tensor>>> + 'a> {
+        match held {
+            Some(held) => Box::new((0..held.count()).map(|it| held.get(it))),
+            None => Box::new(self.batches(model).map(|it| Ok(it?.inputs))),
+        }
+    }
+
+    fn batch_size(&self, model: &Model) -> usize {
+        match (&*self.source, Vision::new(model).ok()) {
+            _ if model.card.generating().is_some() => 1,
             (Source::Dataset(data), _) if data.unit != Unit::Image => {
                 let values = data.columns[0].type_of(1).count()
-                    * if data.unit == Unit::Passage { VALUES_PER_TOKEN } else { 1 };
+                    * if !data.columns[0].type_of(1).dtype.is_float() {
+                        VALUES_PER_TOKEN
+                    } else {
+                        1
+                    };
                 model
                     .graph
                     .as_ref()
@@ -263,7 +303,16 @@ impl Samples {
                 (BATCH_VALUES / values.sum::<usize>().max(1)).clamp(1, MAX_BATCH)
             }
             _ => 1,
-        };
+        }
+    }
+
+    pub fn batch_count(&self, model: &Model) -> usize {
+        self.count().div_ceil(self.batch_size(model))
+    }
+
+    pub fn batches<'a>(&'a self, model: &'a Model) -> impl Iterator<Item = Result<Batch>> + 'a {
+        let vision = Vision::new(model).ok();
+        let size = self.batch_size(model);
         self.indices.chunks(size).map(move |samples| {
             let images = |pixels: Vec<&[u8]>, classes| {
                 let input = vision.as_ref().context("it takes no images")?.input(size, &pixels);
@@ -286,7 +335,11 @@ impl Samples {
                     }
                     let filled = Vec::from_iter(samples.iter().copied().cycle().take(size));
                     Ok(Batch {
-                        inputs: vec![data.columns[0].take(&filled)?],
+                        inputs: data
+                            .inputs()
+                            .iter()
+                            .map(|it| it.take(&filled))
+                            .collect::<Result<_>>()?,
                         counts: [samples.len(), size],
                         classes,
                     })
@@ -312,6 +365,11 @@ impl Samples {
                         .map_or(Vec::new(), |it| {
                             it.scalars().map(|it| it.to_int().try_into().ok()).collect()
                         }),
+                }),
+                Source::Listed(all) => Ok(Batch {
+                    inputs: all[samples[0]].clone(),
+                    counts: [1; 2],
+                    classes: Vec::new(),
                 }),
                 Source::MadeUp(shapes, seed) => {
                     let inputs = inputs::complete(

@@ -15,11 +15,13 @@ use super::levels::Levels;
 use super::moments::Moments;
 use super::scheme::{Axes, Family, Granularity, Request};
 use super::search::{Fit, Search};
-use crate::model::{Code, Encoded, Entry, Scheme, copy_bits};
+use crate::model::{Code, Encoded, Encoding, Entry, Scheme, copy_bits};
 use crate::runtime::tensor::{DType, Layout, Tensor};
 
 /// The weights that a thread takes at once.
 const SHARE: usize = 1 << 16;
+/// A larger matrix is taken some rows at a time, since the work needs seven times its size as f32.
+const MAX_TOGETHER: usize = if cfg!(test) { 1 << 12 } else { 1 << 21 };
 /// What is stored for a block of zeros, since a scale of 0 is not allowed everywhere.
 const SCALE_OF_ZEROS: f32 = 1.0 / 16384.0;
 /// The scales that f16 holds well.
@@ -29,6 +31,7 @@ const FEW_BLOCKS: usize = 16;
 /// Of the mean importance, added to each: an input that calibration never saw may yet come.
 const LEAST_IMPORTANCE: f32 = 0.05;
 
+#[derive(Clone, Copy)]
 pub struct Job<'a> {
     pub entry: &'a Entry,
     pub request: Request,
@@ -45,6 +48,13 @@ pub struct Quantized {
     pub entry: Entry,
     /// The norm of the change in the weights, over that of the weights.
     pub error: f64,
+}
+
+struct Part {
+    encoding: Encoding,
+    encoded: Encoded,
+    /// Of the squares of the errors, and of the weights.
+    sums: [f64; 2],
 }
 
 /// `work` for each number below `count`, compiled for this processor's vectors.
@@ -137,13 +147,58 @@ struct Weights {
 impl Job<'_> {
     /// The weights must be finite, and at least one.
     pub fn run(&self) -> Result<Quantized> {
+        let mut parts = self.in_parts(false)?;
+        if parts.iter().any(|it| it.encoding != parts[0].encoding) {
+            parts = self.in_parts(true)?;
+        }
+        let joined = |pick: fn(&Encoded) -> &Bytes| {
+            Vec::from_iter(parts.iter().map(|it| &pick(&it.encoded)[..])).concat().into()
+        };
+        let encoded = Encoded {
+            codes: joined(|it| &it.codes),
+            scales: joined(|it| &it.scales),
+            zero_points: joined(|it| &it.zero_points),
+        };
+        let [errors, squares] = [0, 1].map(|at| parts.iter().map(|it| it.sums[at]).sum::<f64>());
+        let mut entry =
+            Entry::new(parts[0].encoding.clone(), &self.entry.shape, move || Ok(encoded.clone()))?;
+        (entry.dtype, entry.role) = (self.entry.dtype, self.entry.role);
+        Ok(Quantized { entry, error: if squares > 0.0 { (errors / squares).sqrt() } else { 0.0 } })
+    }
+
+    /// Runs of rows, if those are apart from one another; or else one part.
+    fn in_parts(&self, needs_f32_scales: bool) -> Result<Vec<Part>> {
+        let shape = &self.entry.shape;
+        let are_apart = shape.len() == 2
+            && self.axes == Axes { depth: 1, channel: 0 }
+            && self.request.granularity != Granularity::Tensor
+            && self.least_scales.is_empty()
+            && self.moments.iter().all(|it| it.of_rows(shape, 0).is_some());
+        if !are_apart || self.entry.count() <= MAX_TOGETHER {
+            return Ok(vec![self.part(needs_f32_scales)?]);
+        }
+        let (all, most) =
+            (self.entry.decoded()?, MAX_TOGETHER.div_ceil(shape[1]).next_multiple_of(LANES));
+        let parts = (0..shape[0]).step_by(most).map(|first| {
+            let count = most.min(shape[0] - first);
+            let entry = &Entry::of(all.view(all.layout().sliced(0, first, count)));
+            let moments =
+                &Vec::from_iter(self.moments.iter().filter_map(|it| it.of_rows(shape, count)));
+            Job { entry, moments, ..*self }.part(needs_f32_scales)
+        });
+        parts.collect()
+    }
+
+    fn part(&self, needs_f32_scales: bool) -> Result<Part> {
         let (Request { family, granularity, is_asymmetric }, shape) =
             (self.request, &self.entry.shape);
         let (mut encoding, levels) = (self.request.encoding(self.axes), Levels::of(self.request));
         let scaling = encoding.scaling.as_mut().expect("every request scales");
         let lines = Lines::new(&scaling.scheme, shape);
         let values = lines.gather(floats_of(self.entry)?);
-        if scaling.scale == DType::F16.into() && !lines.suit_f16(&values, levels) {
+        if scaling.scale == DType::F16.into()
+            && (needs_f32_scales || !lines.suit_f16(&values, levels))
+        {
             scaling.scale = DType::F32.into();
         }
         let is_signed = family == Family::Int4
@@ -154,7 +209,7 @@ impl Job<'_> {
 
         let mut rounded = weights.nearest(self.threads);
         self.moments.iter().for_each(|it| weights.feed_back(it, &mut rounded, self.threads));
-        let (codes, error) = weights.encode(encoding.code, &rounded, self.threads);
+        let (codes, sums) = weights.encode(encoding.code, &rounded, self.threads);
         let scales =
             weights.fits.iter().map(|it| if it.scale == 0.0 { SCALE_OF_ZEROS } else { it.scale });
         let scales: Bytes = match scaling.scale {
@@ -165,10 +220,7 @@ impl Job<'_> {
         };
         let zeros = weights.fits.iter().filter(|_| is_asymmetric);
         let zero_points = zeros.flat_map(|it| (it.zero as i32).to_le_bytes()).collect();
-        let encoded = Encoded { codes, scales, zero_points };
-        let mut entry = Entry::new(encoding, shape, move || Ok(encoded.clone()))?;
-        (entry.dtype, entry.role) = (self.entry.dtype, self.entry.role);
-        Ok(Quantized { entry, error })
+        Ok(Part { encoding, encoded: Encoded { codes, scales, zero_points }, sums })
     }
 
     fn search(&self, search: &Search, lines: &Lines, values: &[f32]) -> Vec<Fit> {
@@ -309,8 +361,8 @@ impl Weights {
         }
     }
 
-    /// The packed codes in their stored order, and the relative error.
-    fn encode(&self, code: Code, rounded: &[f32], threads: usize) -> (Bytes, f64) {
+    /// The packed codes in their stored order, and the sums for a [`Part`].
+    fn encode(&self, code: Code, rounded: &[f32], threads: usize) -> (Bytes, [f64; 2]) {
         let coder = self.levels.coder(code);
         let shares = self.by_blocks(
             threads,
@@ -336,7 +388,6 @@ impl Weights {
                 at * bits,
             )
         });
-        let [errors, squares] = [0, 1].map(|at| shares.iter().map(|it| it.1[at]).sum::<f64>());
-        (packed.into(), if squares > 0.0 { (errors / squares).sqrt() } else { 0.0 })
+        (packed.into(), [0, 1].map(|at| shares.iter().map(|it| it.1[at]).sum()))
     }
 }

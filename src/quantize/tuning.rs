@@ -3,12 +3,14 @@
 use anyhow::Result;
 
 use super::Watcher;
-use super::draft::Draft;
+use super::draft::{Draft, Weight};
 use super::likeness::{Likeness, Tally};
 use super::samples::{Batch, Samples};
+use super::stages::Held;
 use super::tensor::floats_of;
 use crate::infer::ClassScores;
 use crate::model::Model;
+use crate::runtime::graph::Graph;
 use crate::runtime::tensor::{Layout, Tensor};
 use crate::runtime::{Runner, Session};
 
@@ -17,6 +19,9 @@ use crate::runtime::{Runner, Session};
 const PROBE_WORK: usize = 8_000_000_000;
 const PROBE_VALUES: usize = 1 << 19;
 const PROBES: [usize; 2] = [2, 8];
+/// For a language model, it is the starts of a few passages.
+const PASSAGES: usize = 3;
+const PASSAGE_TOKENS: usize = 128;
 /// The distance of the outputs that no one weight may cause, at fewer than 8 bits and at 8. Each is
 /// ten or more times what rounding an ordinary layer gives.
 const HARMFUL: [f64; 2] = [0.05, 0.005];
@@ -31,69 +36,123 @@ const MAX_FEATURES: usize = 256;
 
 pub struct Tuner<'a> {
     original: &'a Model,
-    /// It keeps the original's packed weights alive, for every trial to share.
-    runner: Runner<'a>,
-    probes: Vec<(Batch, Vec<Tensor>)>,
+    stages: &'a [Graph],
+    probes: Vec<Batch>,
     /// For each weight, how it does alone on its rung.
     alone: Vec<Option<Likeness>>,
 }
 
 impl<'a> Tuner<'a> {
     pub fn new(
-        original: &'a Model,
+        (original, stages): (&'a Model, &'a [Graph]),
         draft: &Draft,
         samples: &Samples,
-        session: &mut Session,
     ) -> Result<Self> {
-        let mut runner = Runner::new(original.graph()?, &original.tensors, 0)?;
         let work = draft.weights.len()
             * draft.weights.iter().map(|it| draft.entry(it).count()).sum::<usize>();
+        let writes = original.card.generating().is_some();
         let (most, mut probes, mut values) = (PROBE_WORK / work.max(1), Vec::new(), 0);
-        for batch in samples.batches(original).take(most.clamp(PROBES[0], PROBES[1])) {
-            let batch = batch?;
+        for batch in samples.batches(original).take(if writes {
+            PASSAGES
+        } else {
+            most.clamp(PROBES[0], PROBES[1])
+        }) {
+            let mut batch = batch?;
+            if let (true, [ids]) = (writes, &mut batch.inputs[..])
+                && let [_, length] = *ids.shape()
+            {
+                *ids = ids.view(ids.layout().sliced(1, 0, length.min(PASSAGE_TOKENS)));
+            }
             values += batch.inputs.iter().map(Tensor::count).sum::<usize>();
             if probes.len() >= PROBES[0] && values > PROBE_VALUES {
                 break;
             }
-            let outputs = runner.run(session, &batch.inputs)?;
-            probes.push((batch, outputs));
+            probes.push(batch);
         }
-        Ok(Self { original, runner, probes, alone: vec![None; draft.weights.len()] })
+        Ok(Self { original, stages, probes, alone: vec![None; draft.weights.len()] })
     }
 
-    pub fn close(self, session: &mut Session) {
-        self.runner.close(session);
-    }
-
-    fn try_out(&self, model: &Model, session: &mut Session) -> Result<Likeness> {
-        let (mut runner, mut tally) =
-            (Runner::new(model.graph()?, &model.tensors, 0)?, Tally::default());
-        for (batch, expected) in &self.probes {
-            tally.add(
-                &ClassScores::of(self.original),
-                batch,
-                [expected, &runner.run(session, &batch.inputs)?],
-            );
+    /// How the model does with only each of these sets of weights quantized. All the trials go through
+    /// a stage while it is in memory, each from the first that reads one of its weights.
+    fn try_out(
+        &self,
+        draft: &Draft,
+        trials: &[&[Weight]],
+        session: &mut Session,
+        watcher: &dyn Watcher,
+    ) -> Result<Vec<Likeness>> {
+        let (count, scores) = (self.probes.len(), ClassScores::of(self.original));
+        let mut tallies = Vec::from_iter(trials.iter().map(|_| Tally::default()));
+        // Where in `held` each trial's batches start. The original's come first.
+        let (mut held, mut starts): (Option<Held>, _) = (None, vec![0; trials.len()]);
+        watcher.begin("Measuring layers", self.stages.len() * trials.len());
+        for (at, stage) in self.stages.iter().enumerate() {
+            let run = |runner: &mut Runner, start: usize, session: &mut Session| {
+                let inputs = (0..count).map(|it| {
+                    held.as_ref()
+                        .map_or(Ok(self.probes[it].inputs.clone()), |all| all.get(start + it))
+                });
+                inputs.map(|it| runner.run(session, &it?)).collect::<Result<Vec<_>>>()
+            };
+            // It keeps the original's packed weights alive, for every trial to share.
+            let mut plain = Runner::new(stage, &self.original.tensors, 0)?;
+            let (expected, uses) = (run(&mut plain, 0, session)?, stage.use_counts());
+            let mut next = (at + 1 < self.stages.len()).then(Held::new).transpose()?;
+            next.iter_mut()
+                .try_for_each(|next| expected.iter().try_for_each(|it| next.push(it.clone())))?;
+            for ((weights, start), tally) in trials.iter().zip(&mut starts).zip(&mut tallies) {
+                watcher.advance(1);
+                let outputs = if weights.iter().any(|it| uses.contains_key(&*it.layer.name)) {
+                    let model = draft.trial(self.original, weights)?;
+                    let mut own = Runner::new(
+                        if self.stages.len() == 1 { model.graph()? } else { stage },
+                        &model.tensors,
+                        0,
+                    )?;
+                    let outputs = run(&mut own, *start, session)?;
+                    own.close(session);
+                    outputs
+                } else if *start > 0 {
+                    run(&mut plain, *start, session)?
+                } else {
+                    continue;
+                };
+                if let Some(next) = &mut next {
+                    *start = next.count();
+                    outputs.into_iter().try_for_each(|it| next.push(it))?;
+                    continue;
+                }
+                for ((batch, expected), found) in self.probes.iter().zip(&expected).zip(outputs) {
+                    tally.add(&scores, batch, [expected, &found]);
+                }
+            }
+            plain.close(session);
+            held = next;
         }
-        runner.close(session);
-        Ok(tally.likeness())
+        Ok(tallies.iter().map(Tally::likeness).collect())
     }
 
-    /// Of the weight at `index` on its rung.
+    /// Tries each weight alone on its rung, unless that is done.
     fn measure(
         &mut self,
         draft: &mut Draft,
-        index: usize,
         session: &mut Session,
-    ) -> Result<Likeness> {
-        if self.alone[index].is_none() && draft.weights[index].request().is_some() {
-            draft.make(index)?;
-            let found =
-                self.try_out(&draft.trial(self.original, &draft.weights[index..=index])?, session)?;
+        watcher: &dyn Watcher,
+    ) -> Result<()> {
+        let is_unknown =
+            |&it: &usize| self.alone[it].is_none() && draft.weights[it].request().is_some();
+        let unknown = Vec::from_iter((0..draft.weights.len()).filter(is_unknown));
+        if unknown.is_empty() {
+            return Ok(());
+        }
+        let trials = Vec::from_iter(unknown.iter().map(|&it| &draft.weights[it..=it]));
+        for (found, index) in
+            self.try_out(draft, &trials, session, watcher)?.into_iter().zip(unknown)
+        {
             draft.weights[index].loss.get_or_insert(found.loss());
             self.alone[index] = Some(found);
         }
-        Ok(self.alone[index].clone().unwrap_or_default())
+        Ok(())
     }
 
     fn raise(&mut self, draft: &mut Draft, index: usize, reason: &str) -> Result<()> {
@@ -110,15 +169,13 @@ impl<'a> Tuner<'a> {
         session: &mut Session,
         watcher: &dyn Watcher,
     ) -> Result<Vec<(usize, f64, usize)>> {
-        watcher.begin("Measuring layers", draft.weights.len());
+        self.measure(draft, session, watcher)?;
         let mut ranked = Vec::new();
-        for index in 0..draft.weights.len() {
-            let (loss, weight) =
-                (self.measure(draft, index, session)?.loss(), &draft.weights[index]);
+        for (index, (weight, alone)) in draft.weights.iter().zip(&self.alone).enumerate() {
+            let loss = alone.as_ref().map_or(0.0, Likeness::loss);
             let [now, next] =
                 [0, 1].map(|up| weight.size_bytes(draft.entry(weight), weight.rung + up));
             ranked.extend(weight.request().map(|_| (index, loss, next.saturating_sub(now).max(1))));
-            watcher.advance(1);
         }
         ranked.sort_by(|a, b| (b.1 / b.2 as f64).total_cmp(&(a.1 / a.2 as f64)));
         Ok(ranked)
@@ -138,17 +195,24 @@ impl<'a> Tuner<'a> {
         let (is_narrow, size) = (narrowest < Some(8), draft.size_bytes());
         let (harmful, budget) =
             (HARMFUL[usize::from(!is_narrow)], if is_narrow && is_real { budget } else { 0.0 });
-        let distance =
-            self.try_out(&draft.trial(self.original, &draft.weights)?, session)?.distance();
+        let distance = self.try_out(draft, &[&draft.weights], session, watcher)?[0].distance();
         if distance < if budget > 0.0 { NEGLIGIBLE } else { harmful } {
             return Ok(());
         }
-        for (index, ..) in self.ranked(draft, session, watcher)? {
-            while self.measure(draft, index, session)?.distance() > harmful
-                && (is_real || draft.weights[index].rung + 1 < draft.weights[index].ladder.len())
-            {
-                self.raise(draft, index, "with fewer bits it alone spoils the outputs")?;
+        loop {
+            self.measure(draft, session, watcher)?;
+            let does_harm = |&it: &usize| {
+                let Weight { rung, ladder, .. } = &draft.weights[it];
+                self.alone[it].as_ref().is_some_and(|it| it.distance() > harmful)
+                    && (is_real || rung + 1 < ladder.len())
+            };
+            let worst = Vec::from_iter((0..draft.weights.len()).filter(does_harm));
+            if worst.is_empty() {
+                break;
             }
+            worst.into_iter().try_for_each(|it| {
+                self.raise(draft, it, "with fewer bits it alone spoils the outputs")
+            })?;
         }
         let ranked = self.ranked(draft, session, watcher)?;
         let (usual, mut room) = (

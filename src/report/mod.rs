@@ -12,5 +12,5 @@ pub mod trace;
 pub mod units;
 
 pub use console::Console;
-pub use progress::{Progress, Spinner, Transfer};
+pub use progress::{Download, Progress, Spinner, Transfer};
 pub use results::{Form, Results, Stream};

@@ -1,6 +1,7 @@
 //! A progress bar on standard error, drawn only on a terminal.
 
 use std::fmt::Write;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
@@ -87,5 +88,39 @@ impl Transfer {
 
     pub fn bytes(&self) -> u64 {
         self.0.position()
+    }
+}
+
+/// Shows each file of a download that is large enough to wait for. Clears itself when dropped.
+pub struct Download {
+    bar: OnceLock<ProgressBar>,
+    is_quiet: bool,
+}
+
+impl Download {
+    pub fn new(console: &Console) -> Self {
+        Self { bar: OnceLock::new(), is_quiet: console.is_quiet() }
+    }
+
+    pub fn show(&self, name: &str, done_bytes: u64, all_bytes: u64) {
+        if self.is_quiet || all_bytes < 1_000_000 {
+            return;
+        }
+        let bar = self.bar.get_or_init(|| {
+            let template = "{prefix} {wide_bar:.cyan/dim} {percent:>3}%  {decimal_bytes_per_sec:>12}  {eta} left";
+            let style = ProgressStyle::with_template(template).expect("the template is valid");
+            ProgressBar::new(0).with_style(style.progress_chars("━╸─")).with_finish(ProgressFinish::AndClear)
+        });
+        let title = printable(name.rsplit('/').next().unwrap_or(name));
+        if bar.prefix() != title {
+            bar.reset();
+            bar.set_prefix(title);
+            bar.set_length(all_bytes);
+            if bar.is_hidden() {
+                Console::new(false)
+                    .note(&format!("Downloading {name} ({})", super::units::bytes(all_bytes)));
+            }
+        }
+        bar.set_position(done_bytes.max(bar.position()));
     }
 }

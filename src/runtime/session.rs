@@ -138,6 +138,16 @@ impl Session {
         Ok(())
     }
 
+    /// Stores zeros, unless there is a tensor of that name. They take no memory until they are written.
+    pub fn reserve(&mut self, name: &str, of: &Type) -> Result<()> {
+        if !self.holds(name) {
+            let address =
+                Address { memory: self.backend.allocate(of.size_bytes())?, offset_bytes: 0 };
+            self.store.insert(name.to_owned(), Resident::new(address, of.clone()));
+        }
+        Ok(())
+    }
+
     pub fn holds(&self, name: &str) -> bool {
         self.store.contains_key(name)
     }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::formats::sw::Init;
 use crate::model::{Model, Recipe};
-use crate::runtime::graph::{Attribute, Dim, NamedTensor, Role};
+use crate::runtime::graph::{Attribute, Dim, NamedTensor, Node, Role};
 use crate::runtime::tensor::Tensor;
 
 /// How many times as fast as the rest a new layer learns: rates that are gentle enough for trained
@@ -43,7 +43,59 @@ pub enum Gives {
     Quantities,
 }
 
-/// Returns the names of its tensors.
+/// Whether it is of a family, and ends in an embedding.
+pub fn is_missing(model: &Model) -> bool {
+    let first = model.graph.as_ref().and_then(|it| it.outputs.first());
+    model.card.family.is_some() && first.is_some_and(|it| it.name == "embedding")
+}
+
+/// Makes scores for `classes`, from an embedding of `width`, its only output. Returns the names of
+/// the new tensors, as does the next.
+pub fn add(model: &mut Model, [width, classes]: [usize; 2], seed: u64) -> Result<Vec<String>> {
+    let Model { graph: Some(graph), tensors, .. } = model else { bail!("it has no graph") };
+    graph.outputs.truncate(1);
+    let mut source = graph.outputs[0].name.clone();
+    // Of unit length, it would take a long time to give large scores.
+    for node in graph
+        .nodes
+        .iter()
+        .rev()
+        .filter(|it| ["Identity", "LpNormalization"].contains(&&*it.op_type))
+    {
+        if node.outputs[0] == source {
+            source.clone_from(&node.inputs[0]);
+        }
+    }
+    graph.outputs[0].name.clone_from(&source);
+    graph.prune(|_| false);
+    let uses = graph.use_counts();
+    tensors.retain(|name, _| uses.contains_key(name.as_str()));
+    let (names, output) =
+        (["classifier.weight", "classifier.bias"].map(String::from), &mut graph.outputs[0]);
+    for (name, (init, shape)) in
+        names.iter().zip([(START, &[classes, width][..]), (Init::Fill(0.0), &[classes])])
+    {
+        tensors.insert(
+            name.clone(),
+            NamedTensor {
+                tensor: init.tensor(output.dtype, shape, seed, name),
+                role: Role::Parameter,
+            },
+        );
+    }
+    output.name = "logits".into();
+    output.shape.iter_mut().flat_map(|it| it.last_mut()).for_each(|it| *it = Dim::Fixed(classes));
+    graph.nodes.push(Node {
+        name: "classifier".into(),
+        op_type: "Gemm".into(),
+        inputs: [&[source][..], &names].concat(),
+        outputs: vec!["logits".into()],
+        attributes: [("transB".into(), Attribute::Int(1))].into(),
+        ..Node::default()
+    });
+    Ok(names.into())
+}
+
 pub fn replace(
     model: &mut Model,
     [old, new]: [usize; 2],

@@ -30,7 +30,7 @@ const MAX_RUNS: usize = 200_000;
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 #[command(group(clap::ArgGroup::new("of_models").multiple(true).requires("models")
-    .conflicts_with("ops").args(["shapes", "dims", "tensors", "engine", "weights"])))]
+    .conflicts_with("ops").args(["shapes", "dims", "tensors", "prompt_tokens", "new_tokens", "engine", "weights"])))]
 pub struct Args {
     /// Model files, .sw programs or built-in networks; with none, the machine is measured
     #[arg(value_name = "MODEL")]
@@ -89,7 +89,8 @@ fn size(text: &str) -> Result<Vec<usize>, String> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let subjects = args.models.iter().map(|path| Subject::open(path, &args.weights));
+    let subjects =
+        args.models.iter().map(|path| Subject::open(path, &args.weights, &args.reporting));
     let subjects = subjects.collect::<Result<Vec<_>>>()?;
     let mut files = args.sizing.feed.files();
     files.extend(subjects.iter().flat_map(|it| it.files.clone()));

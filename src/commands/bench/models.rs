@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 
 use super::{Args, spread, warn_of_noise};
 use crate::commands::context::Context;
+use crate::commands::feed::EngineName;
 use crate::commands::workload::{InputSummary, Purpose, Subject};
-use crate::infer::Engine;
+use crate::infer::{Decoder, Engine};
 use crate::measure::memory;
-use crate::measure::timing::{Budget, Timing, ms, timed};
+use crate::measure::timing::{Budget, Timing, median, ms, timed};
 use crate::report::Spinner;
 use crate::report::table::Table;
 use crate::report::text::grouped;
@@ -30,8 +31,19 @@ struct Entry {
     peak_bytes: Option<u64>,
     /// Loading, planning and the first run.
     first_answer_ms: f64,
+    #[serde(flatten)]
+    rates: Option<Rates>,
     /// Its median over the first model's.
     ratio: f64,
+}
+
+/// Those of a language model. Each is from the median of its phase.
+#[derive(Serialize)]
+struct Rates {
+    prompt_tokens: usize,
+    prompt_tokens_per_second: f64,
+    new_tokens: usize,
+    tokens_per_second: f64,
 }
 
 /// The results, as JSON and as text.
@@ -51,8 +63,16 @@ pub fn measure(
         entries.push(entry);
     }
     warn_of_noise(entries.iter().map(|it| (it.name.as_str(), &it.timing)), &mut context.console);
-    let text =
-        format!("{}\n{}", context.machine(), table(&entries).render(context.results.width()));
+    let tokens = entries.iter().find_map(|it| it.rates.as_ref());
+    let tokens = tokens.map(|it| {
+        format!("; tokens: a prompt of {}, then {} more", it.prompt_tokens, it.new_tokens)
+    });
+    let text = format!(
+        "{}{}\n{}",
+        context.machine(),
+        tokens.unwrap_or_default(),
+        table(&entries).render(context.results.width())
+    );
     Ok((json!({"results": entries}), text))
 }
 
@@ -63,18 +83,46 @@ fn time_model(
     context: &mut Context,
 ) -> Result<Entry> {
     let (name, Context { session, console, .. }) = (subject.name.clone(), context);
-    let workload = subject.prepare(&args.sizing, Purpose::Inference, args.machine.seed, console)?;
+    let purpose = if matches!(args.engine, EngineName::Tract) {
+        Purpose::Inference
+    } else {
+        Purpose::Writing
+    };
+    let workload = subject.prepare(&args.sizing, purpose, args.machine.seed, console)?;
     let spinner = Spinner::new(console, &format!("Timing {name}"));
     let start = Instant::now();
     let mut engine =
         Engine::new(&workload.model, args.engine.into(), workload.seed).context(name.clone())?;
-    let mut run = || {
-        let outcome = timed(|| engine.run(session, &workload.inputs));
+    let mut decoder = workload
+        .phases
+        .as_ref()
+        .map(|it| Decoder::new(&it.stepwise, &workload.model))
+        .transpose()?;
+    // The second is the time that writing takes.
+    let mut run = |count: usize| {
+        let outcome = match workload.phases.as_ref().zip(decoder.as_mut()) {
+            Some((phases, decoder)) => timed(|| phases.read(decoder, session))
+                .and_then(|read| Ok([read, timed(|| phases.write(count, decoder, session))?])),
+            None => timed(|| engine.run(session, &workload.inputs)).map(|it| [it, 0.0]),
+        };
         outcome.map_err(|error| workload.advise(error).context(name.clone()))
     };
-    run()?;
+    run(0)?;
     let first_answer_ms = workload.load_ms + ms(start.elapsed());
-    let times = budget.repeat(run)?;
+    let new_tokens = workload.phases.as_ref().map_or(0, |it| it.written.len());
+    let runs = budget.repeat(|| run(new_tokens))?;
+    let rates = workload.phases.as_ref().map(|phases| {
+        let [reading, writing] =
+            [0, 1].map(|phase| median(&Vec::from_iter(runs.iter().map(|it| it[phase]))) / 1e3);
+        let prompt_tokens = phases.prompt.len();
+        Rates {
+            prompt_tokens,
+            prompt_tokens_per_second: prompt_tokens as f64 / reading,
+            new_tokens,
+            tokens_per_second: new_tokens as f64 / writing,
+        }
+    });
+    let times = Vec::from_iter(runs.iter().map(|[reading, writing]| reading + writing));
     let (peak_bytes, timing) = (memory::peak_bytes(), Timing::of(&times));
     drop(spinner);
     if let Some(warning) = engine.take_warning() {
@@ -93,6 +141,7 @@ fn time_model(
         timing,
         peak_bytes,
         first_answer_ms,
+        rates,
         ratio: 1.0,
     })
 }
@@ -106,6 +155,8 @@ fn table(entries: &[Entry]) -> Table {
         ">p95",
         ">runs",
         ">samples/s",
+        ">prompt/s",
+        ">decoding/s",
         ">memory",
         ">ratio",
     ]);
@@ -116,9 +167,15 @@ fn table(entries: &[Entry]) -> Table {
             if is_all_native { String::new() } else { entry.engine.into() },
             time(timing.median_ms),
             spread(timing),
-            time(timing.p95_ms),
+            if entry.rates.is_some() { String::new() } else { time(timing.p95_ms) },
             grouped(timing.runs),
-            amount(entry.samples_per_second),
+            if entry.rates.is_some() { String::new() } else { amount(entry.samples_per_second) },
+            entry
+                .rates
+                .as_ref()
+                .map(|it| grouped(it.prompt_tokens_per_second as usize))
+                .unwrap_or_default(),
+            entry.rates.as_ref().map(|it| amount(it.tokens_per_second)).unwrap_or_default(),
             entry.peak_bytes.map(bytes).unwrap_or_default(),
             if entries.len() > 1 { format!("{:.2}×", entry.ratio) } else { String::new() },
         ]);

@@ -14,6 +14,7 @@ use super::exit::usage;
 use super::flags::{self, Machine, Preprocessing, Reporting, Weights};
 use super::input::{self, Need};
 use super::names::{self, Renaming};
+use super::output;
 use crate::formats::export::{Target, some_of};
 use crate::formats::hurray::Arrangement;
 use crate::formats::{Format, extension_of};
@@ -89,6 +90,7 @@ enum FormatName {
     #[value(alias = "hrry")]
     Hurray,
     HurrayStream,
+    Gguf,
     Shrew,
     ShrewV1,
     ShrewV2,
@@ -120,12 +122,12 @@ enum LayoutName {
 }
 
 /// Extensions that promise a format that shrew does not write.
-const NOT_WRITTEN: [&str; 9] = ["pt", "pth", "ckpt", "gguf", "sw", "json", "csv", "h5", "tflite"];
+const NOT_WRITTEN: [&str; 8] = ["pt", "pth", "ckpt", "sw", "json", "csv", "h5", "tflite"];
 
 pub fn run(args: &Args) -> Result<()> {
     let name = input::name_of(&args.model);
     let input::File { format, mut model, .. } =
-        input::open_file(&args.model, &args.weights, Need::Weights)?;
+        input::open_file(&args.model, &args.weights, Need::Weights, &args.reporting)?;
     let (target, path) = args.target(format)?;
     let mut warnings = std::mem::take(&mut model.warnings);
     if format == Format::PyTorch && model.entries.is_empty() {
@@ -145,6 +147,7 @@ pub fn run(args: &Args) -> Result<()> {
             target.format.name()
         ));
     }
+    output::check_suits(target.format, &model).context(name.clone())?;
     let kept = args.edit(&mut model, format, target, &mut warnings).context(name.clone())?;
     warnings.extend(target.fit(&mut model).context(name.clone())?);
 
@@ -235,6 +238,9 @@ fn instructions(model: &Stored) -> Option<String> {
              The columns, in order, are in the file's metadata, under shrew.card."
         ));
     }
+    if model.card.language.as_ref().is_some_and(|it| it.tokenizer.is_some()) {
+        return Some("\nAnother runtime must tokenize each text itself, with the repository's tokenizer.json.".into());
+    }
     if let Some(text) = model.card.text {
         return Some(format!(
             "\nIt takes up to {} bytes of UTF-8 as its token ids, and scores the byte after each.",
@@ -283,6 +289,7 @@ impl Args {
             Some(FormatName::Onnx) => (Format::Onnx, None),
             Some(FormatName::Hurray) => (Format::Hurray, None),
             Some(FormatName::HurrayStream) => (Format::HurrayStream, None),
+            Some(FormatName::Gguf) => (Format::Gguf, None),
             Some(FormatName::Shrew) => (Format::Checkpoint, None),
             Some(FormatName::ShrewV1) => (Format::Checkpoint, Some(1)),
             Some(FormatName::ShrewV2) => (Format::Checkpoint, Some(2)),
@@ -290,7 +297,7 @@ impl Args {
             Some(FormatName::Npz) => (Format::Npz, None),
             None if NOT_WRITTEN.contains(&&*extension) => {
                 return Err(usage(format!(
-                    "shrew does not write .{extension} files; name a .safetensors, .onnx, .hrry, .shrew, .npy or .npz file"
+                    "shrew does not write .{extension} files; name a .safetensors, .onnx, .gguf, .hrry, .shrew, .npy or .npz file"
                 )));
             }
             None if matches!(own, Format::PyTorch | Format::Program)

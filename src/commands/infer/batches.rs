@@ -40,6 +40,8 @@ impl<'a> Batches<'a> {
             .map(|it| it.type_of(1))
             .map(|it| it.count() * if it.dtype.is_float() { 1 } else { VALUES_PER_TOKEN });
         let batch_axis = job.graph.inputs.first().and_then(|it| it.dims().first());
+        // A score for every token of a vocabulary leaves room for one passage.
+        let samples = if job.model.card.generating().is_some() { 1 } else { samples };
         let (size, is_fixed) = (
             batch_size(job.model, batch_axis, values.sum(), samples),
             fixed_batch(job.graph).is_some(),

@@ -8,7 +8,7 @@ use super::job::Job;
 use crate::commands::context::Context;
 use crate::commands::reading::Reading;
 use crate::commands::scores::{Scores, TOP};
-use crate::data::{Location, Part, Unit};
+use crate::data::{Location, Part, Unit, text};
 use crate::infer::{ClassScores, Tally, Task};
 use crate::report::Progress;
 use crate::runtime::tensor::Tensor;
@@ -67,17 +67,25 @@ pub fn run(mut job: Job, location: &Location) -> Result<()> {
     let mut tally = Tally::new(&task, task.loss, data.scales(&model.card), args.top.unwrap_or(TOP))
         .reading(&kind);
     while let Some((samples, outputs)) = group {
-        let outputs = Vec::from_iter(outputs.iter().flat_map(|it| task.arranged(&it[0])));
-        tally.add(&outputs, &data.target().take(samples)?.to_vec()).context(name.clone())?;
+        for (&sample, outputs) in samples.iter().zip(outputs) {
+            tally
+                .add(&task.arranged(&outputs[0]), &data.target().take(&[sample])?.to_vec())
+                .context(name.clone())?;
+        }
         progress.advance(samples.len());
         group = next(&mut batches)?;
+    }
+    if let Some([tokens, targets]) =
+        text::remainder(&data).filter(|_| model.card.language.is_some())
+    {
+        tally
+            .add(&batches.job.run(&[tokens])?[0].to_vec(), &targets.to_vec())
+            .context(name.clone())?;
     }
     drop(progress);
 
     let scores = Scores { metrics: tally.metrics(), split: "test" };
     batches.save()?;
-    batches
-        .job
-        .report(&scores.text(args.confusion.then_some(&model.card)), Answer { metrics: &scores })?;
+    batches.job.report(&scores.text(&model.card, args.confusion), Answer { metrics: &scores })?;
     batches.job.finish()
 }

@@ -8,6 +8,8 @@ mod prompt;
 mod rows;
 mod summary;
 mod tensors;
+mod texts;
+mod writer;
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -27,15 +29,15 @@ use crate::formats::destination::Destination;
 use crate::formats::extension_of;
 use crate::formats::tensors::TensorFormat;
 use crate::infer::vision::default_preprocessing;
-use crate::model::{Fit, ImagePreprocessing, Model, Resize};
+use crate::model::{Card, Fit, ImagePreprocessing, Language, Model, Purpose, Resize, TextWindow};
 use crate::runtime::graph::ValueInfo;
 
-/// Run a model on images, a table, a prompt or tensors, or score it on a data set
+/// Run a model on images, a table, texts, a prompt or tensors, or score it on a data set
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, override_usage = USAGE)]
 #[command(mut_arg("tensors", |arg| arg.conflicts_with_all(FOR_IMAGES)))]
 pub struct Args {
-    /// A model file, a .sw program with --weights, or - for standard input
+    /// A model file or folder, hf:OWNER/NAME, a .sw program with --weights, or - for standard input
     model: PathBuf,
 
     /// Image files or folders of them, a CSV file for a model of tables, or - for standard input
@@ -56,6 +58,10 @@ pub struct Args {
     /// Keep a built-in set's files in this folder
     #[arg(long, value_name = "FOLDER", conflicts_with_all = ["images", "files_from"])]
     data_dir: Option<PathBuf>,
+
+    /// With --dataset, score a text this many tokens at a time [default: as it was trained, or 512]
+    #[arg(long, value_name = "N", value_parser = count, requires = "dataset")]
+    context: Option<usize>,
 
     /// With --dataset, print the confusion matrix too
     #[arg(long, requires = "dataset")]
@@ -88,6 +94,8 @@ pub struct Args {
     #[command(flatten)]
     weights: Weights,
     #[command(flatten)]
+    texts: texts::Texts,
+    #[command(flatten)]
     generation: prompt::Generation,
     #[command(flatten)]
     preprocessing: Preprocessing,
@@ -118,7 +126,8 @@ shrew infer [OPTIONS] <MODEL> <INPUT>...
        shrew infer [OPTIONS] <MODEL> --files-from <FILE>
        shrew infer [OPTIONS] <MODEL> --input <[NAME=]FILE>...
        shrew infer [OPTIONS] <MODEL> --dataset <DATA>
-       shrew infer [OPTIONS] <MODEL> --prompt <TEXT>";
+       shrew infer [OPTIONS] <MODEL> --prompt <TEXT>
+       shrew infer [OPTIONS] <MODEL> --text <TEXT>... | --lines <FILE>";
 
 const EXAMPLES: &str = "\
 Examples:
@@ -126,7 +135,8 @@ Examples:
   find . -name '*.jpg' | shrew infer resnet18.onnx --files-from - --labels classes.txt --json
   shrew infer model.onnx --input x=x.npy --input mask=mask.pb -o out.npz --verify
   shrew infer iris.safetensors flowers.csv -o predictions.csv
-  shrew infer notes.safetensors --prompt 'Once upon' --max-tokens 200
+  shrew infer hf:HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?'
+  shrew infer hf:sentence-transformers/all-MiniLM-L6-v2 --lines notes.txt -o notes.npy
   shrew infer mnist.safetensors --dataset mnist";
 
 /// Arguments that mean nothing for tensors, which are never preprocessed.
@@ -149,14 +159,19 @@ const OTHER_FORMATS: [&str; 7] = ["json", "onnx", "pb", "pt", "pth", "txt", "xls
 
 pub fn run(args: &Args) -> Result<()> {
     let tensor_files = args.feed.files();
-    let named = || iter::once(&args.model).chain(&args.files_from).chain(&tensor_files);
+    let text_files = || args.texts.lines.iter().chain(&args.generation.prompt_file);
+    let named =
+        || iter::once(&args.model).chain(&args.files_from).chain(&tensor_files).chain(text_files());
     input::check_stdin(named().chain(&args.images).chain(&args.dataset).chain(&args.weights.path))?;
     let name = input::name_of(&args.model);
     let mut model = args.load_model(&name)?;
+    args.settle_language(&name, &mut model)?;
+    let expects_table = model.card.table.is_some()
+        || (model.card.language.is_some() && model.card.generating().is_none());
     let location = args
         .dataset
         .as_ref()
-        .map(|it| Location::find(it, args.data_dir.as_deref(), model.card.table.is_some()))
+        .map(|it| Location::find(it, args.data_dir.as_deref(), expects_table))
         .transpose()?;
     let takes_rows = model.card.table.is_some() && !args.images.is_empty();
     let takes_images = matches!(location, Some(Location::BuiltIn(..) | Location::Folder(_)))
@@ -175,9 +190,10 @@ pub fn run(args: &Args) -> Result<()> {
             .console
             .note(&format!("{name} does not say how to read an image; using {flags}"));
     }
-    match (location, &args.generation.prompt) {
-        (Some(location), _) => dataset::run(job, &location),
-        (_, Some(prompt)) => prompt::run(job, prompt),
+    match location {
+        Some(location) => dataset::run(job, &location),
+        _ if args.generation.is_asked() => prompt::run(job),
+        _ if args.texts.are_given() => texts::run(job),
         _ if takes_rows => rows::run(job),
         _ if takes_images => images::run(job, entries),
         _ => tensors::run(job),
@@ -189,10 +205,39 @@ impl Args {
         if image::has_extension(&self.model) {
             return Err(usage(format!("{name} is an image; name the model first")));
         }
-        let Network::Trained(model) = input::open(&self.model, &self.weights)? else {
+        let Network::Trained(model) = input::open(&self.model, &self.weights, &self.reporting)?
+        else {
             return Err(input::untrained(name));
         };
         Ok(*model)
+    }
+
+    fn settle_language(&self, name: &str, model: &mut Model) -> Result<()> {
+        let Card { language, text, .. } = &mut model.card;
+        match (self.context, language.as_mut().filter(|it| it.purpose == Purpose::Generation), text)
+        {
+            (None, ..) => {}
+            (Some(asked), Some(Language { context, .. }), _)
+            | (Some(asked), None, Some(TextWindow { context }))
+                if asked > *context =>
+            {
+                return Err(usage(format!(
+                    "{name} takes at most {context} tokens, so --context cannot be {asked}"
+                )));
+            }
+            (asked, Some(language), _) => language.passage = asked,
+            (Some(asked), None, Some(window)) => window.context = asked,
+            _ => {
+                return Err(usage(format!(
+                    "--context is for a model that writes text, and {name} does not"
+                )));
+            }
+        }
+        // The other outputs have a length of their own for each text.
+        if let Some(graph) = model.graph.as_mut().filter(|_| self.texts.are_given()) {
+            graph.outputs.truncate(1);
+        }
+        Ok(())
     }
 
     /// Checks that the model takes what was given, and lets the flags overrule its card.
@@ -207,12 +252,14 @@ impl Args {
         let takes = listed(&graph.inputs);
         if !takes_images {
             let has_data = self.dataset.is_some()
-                || self.generation.prompt.is_some()
+                || self.generation.is_asked()
+                || self.texts.are_given()
                 || !self.images.is_empty();
             if !has_data && self.feed.tensors.is_empty() && !graph.inputs.is_empty() {
                 let usual = match &model.card {
                     card if card.table.is_some() => "a CSV file",
-                    card if card.text.is_some() => "a --prompt",
+                    card if card.text.is_some() || card.generating().is_some() => "a --prompt",
+                    card if card.language.is_some() => "a --text, --lines",
                     _ => "images",
                 };
                 return Err(usage(format!(
@@ -223,6 +270,14 @@ impl Args {
                 return Err(usage("--resize, --crop, --mean and --std are for images"));
             }
             return self.preprocessing.apply_labels(&mut model.card).map(|()| None);
+        }
+        if model.card.language.is_some() {
+            let usual = if model.card.generating().is_some() {
+                "--prompt TEXT"
+            } else {
+                "--text TEXT or --lines FILE"
+            };
+            return Err(usage(format!("{name} takes text, not images; give it {usual}")));
         }
         if let Some(path) = self.images.iter().find(|path| is_named(path, &["csv", "tsv"])) {
             return Err(usage(format!(

@@ -1,126 +1,223 @@
-//! Goes on with a text, a byte at a time.
+//! Goes on with a text, a token at a time.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::Result;
+use clap::ArgGroup;
 use serde::Serialize;
 
 use super::job::Job;
-use crate::commands::exit::usage;
-use crate::commands::flags::{count, not_negative, share};
-use crate::data::text;
-use crate::infer::{ClassScores, Sampler, fixed_batch};
-use crate::report::text::printable;
-use crate::runtime::tensor::Tensor;
+use super::writer::{self, Alphabet, Prompt};
+use crate::commands::flags::{count, not_negative, positive, share};
+use crate::data::read_text;
+use crate::infer::{Decoder, Sampler};
+use crate::model::Sampling;
+use crate::report::text::{counted, printable};
+use crate::report::units::figures;
 
-const BYTES: usize = 256;
+const USUAL_TOKENS: usize = 256;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Text")]
+#[command(next_help_heading = "Writing text")]
+#[command(group(ArgGroup::new("asked").args(["prompt", "prompt_file"])
+    .conflicts_with_all(["images", "files_from", "dataset", "tensors", "output", "top", "labels", "given"])))]
 pub struct Generation {
-    /// Have a model of text go on from this
+    /// Have a model of text answer this, or go on from it
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    #[arg(conflicts_with_all = ["images", "files_from", "dataset", "tensors", "output", "top", "labels"])]
-    pub prompt: Option<String>,
+    prompt: Option<String>,
 
-    /// Stop after this many tokens [default: 256]
-    #[arg(long, value_name = "N", value_parser = count, requires = "prompt")]
-    max_tokens: Option<usize>,
+    /// The same with the text in FILE, or on standard input for -
+    #[arg(long, value_name = "FILE")]
+    pub prompt_file: Option<PathBuf>,
 
-    /// Higher is more varied, and 0 always takes the likeliest token [default: 0.8]
-    #[arg(long, value_name = "X", value_parser = not_negative, requires = "prompt")]
-    temperature: Option<f64>,
-
-    /// Draw from this many of the likeliest tokens [default: all]
-    #[arg(long, value_name = "N", value_parser = count, requires = "prompt")]
-    top_k: Option<usize>,
-
-    /// Draw from the likeliest tokens that have this much of the probability [default: 0.95]
-    #[arg(long, value_name = "X", value_parser = share, requires = "prompt")]
-    top_p: Option<f64>,
+    /// Tell a chat model how to behave
+    #[arg(long, value_name = "TEXT", requires = "asked", conflicts_with = "raw")]
+    pub system: Option<String>,
 
     /// Take the prompt as it is, with no chat template
-    #[arg(long, requires = "prompt")]
-    raw: bool,
+    #[arg(long, requires = "asked")]
+    pub raw: bool,
+
+    /// Stop after this many tokens [default: 256]
+    #[arg(long, value_name = "N", value_parser = count, requires = "asked")]
+    max_tokens: Option<usize>,
+
+    /// Stop before this text, too
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "asked")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    stop: Vec<String>,
+
+    /// Higher is more varied, and 0 always takes the likeliest token [default: the model's, or 0.8]
+    #[arg(long, value_name = "X", value_parser = not_negative, requires = "asked")]
+    temperature: Option<f64>,
+
+    /// Draw from this many of the likeliest tokens [default: the model's, or all]
+    #[arg(long, value_name = "N", value_parser = count, requires = "asked")]
+    top_k: Option<usize>,
+
+    /// Draw from the likeliest tokens that have this much of the probability [default: the model's, or 0.95]
+    #[arg(long, value_name = "X", value_parser = share, requires = "asked")]
+    top_p: Option<f64>,
+
+    /// Above 1, tokens that have come before are less likely [default: the model's, or 1]
+    #[arg(long, value_name = "X", value_parser = positive, requires = "asked")]
+    repetition_penalty: Option<f64>,
 }
 
 #[derive(Serialize)]
 struct Answer {
     text: String,
-    tokens: Vec<u8>,
+    tokens: Vec<u32>,
+    stop: Stop,
     prompt_tokens: usize,
     prompt_tokens_per_second: f64,
     tokens_per_second: f64,
 }
 
-pub fn run(mut job: Job, prompt: &str) -> Result<()> {
-    let (name, flags, own) =
-        (job.name.clone(), &job.args.generation, job.model.card.sampling.unwrap_or_default());
-    let window = job.model.card.text.ok_or_else(|| {
-        usage(format!("{name} was not trained on a text, so it takes no --prompt"))
-    })?;
-    let input = text::input_of(&job.graph.inputs).context(name.clone())?;
-    let (context, batch) = (
-        text::fixed_length(input).unwrap_or(window.context).max(1),
-        fixed_batch(job.graph).unwrap_or(1),
-    );
-    let mut sampler = Sampler::new(
-        flags.temperature.or(own.temperature).unwrap_or(0.8),
-        flags.top_k.or(own.top_k).unwrap_or(BYTES).max(1),
-        flags.top_p.or(own.top_p).unwrap_or(0.95),
-        job.args.machine.seed.unwrap_or(0),
-    );
-    // With nothing before it, a text starts as a line does.
-    let mut tokens = Vec::from(if prompt.is_empty() { "\n" } else { prompt });
-    let (prompt_tokens, scores) = (tokens.len(), ClassScores::of(job.model));
-    if prompt_tokens > context {
-        job.context.console.warn(format!(
-            "{name} sees only the last {context} of the prompt's {prompt_tokens} bytes"
-        ));
-    }
-    if job.context.results.is_terminal() {
-        job.context.results.piece(&console::style(shown(prompt)).dim().to_string())?;
+/// Why the text ends.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+enum Stop {
+    Token,
+    Text,
+    MaxTokens,
+    Context,
+}
+
+impl Generation {
+    pub fn is_asked(&self) -> bool {
+        self.prompt.is_some() || self.prompt_file.is_some()
     }
 
-    let (mut decoder, mut text, mut seconds) =
-        (encoding_rs::UTF_8.new_decoder_without_bom_handling(), String::new(), Vec::new());
-    for _ in 0..flags.max_tokens.or(own.max_tokens).unwrap_or(256) {
-        let (start, seen) = (Instant::now(), &tokens[tokens.len().saturating_sub(context)..]);
-        // What follows a byte cannot change its scores, so one plan serves every length.
-        let row = seen.iter().copied().chain(std::iter::repeat(b' ')).take(context);
-        let ids = Tensor::new(&[batch, context], row.cycle().take(batch * context).collect())
-            .cast(input.dtype);
-        let output = job.run(&[ids])?.swap_remove(0);
-        let width = output.count() / (batch * context);
-        ensure!(
-            output.shape().last() == Some(&width),
-            "{name}: it does not give scores of shape [N, length, bytes]"
+    fn sampling(&self, own: Sampling) -> Sampling {
+        Sampling {
+            temperature: self.temperature.or(own.temperature).or(Some(0.8)),
+            top_k: self.top_k.or(own.top_k),
+            top_p: self.top_p.or(own.top_p).or(Some(0.95)),
+            max_tokens: self.max_tokens.or(own.max_tokens),
+            repetition_penalty: self.repetition_penalty.or(own.repetition_penalty),
+        }
+    }
+}
+
+/// The new text, of which an end that may be the start of a stop text is held back.
+struct Written<'a> {
+    text: String,
+    printed_bytes: usize,
+    stops: &'a [String],
+}
+
+impl Written<'_> {
+    /// Says whether a stop text has come, which is then cut off.
+    fn add(&mut self, piece: &str) -> bool {
+        self.text += piece;
+        let first =
+            self.stops.iter().filter_map(|it| self.text[self.printed_bytes..].find(it)).min();
+        first.inspect(|at| self.text.truncate(self.printed_bytes + at)).is_some()
+    }
+
+    /// What is safe to print and has not been.
+    fn fresh(&mut self) -> &str {
+        let rest = &self.text[self.printed_bytes..];
+        let mut starts = rest.char_indices().map(|it| it.0);
+        let safe = starts
+            .find(|&at| self.stops.iter().any(|it| it.starts_with(&rest[at..])))
+            .unwrap_or(rest.len());
+        self.printed_bytes += safe;
+        &rest[..safe]
+    }
+}
+
+pub fn run(mut job: Job) -> Result<()> {
+    let (flags, model) = (&job.args.generation, job.model);
+    let text = flags
+        .prompt_file
+        .as_deref()
+        .map(read_text)
+        .transpose()?
+        .or(flags.prompt.clone())
+        .unwrap_or_default();
+    let Prompt { mut tokens, mut alphabet, context, is_chat } = Prompt::new(&mut job, &text)?;
+    let (sampling, prompt_tokens) =
+        (flags.sampling(model.card.sampling.unwrap_or_default()), tokens.len());
+    let (mut sampler, asked) = (
+        Sampler::new(sampling, job.args.machine.seed.unwrap_or(0)),
+        sampling.max_tokens.unwrap_or(USUAL_TOKENS),
+    );
+    // A model of bytes goes on from the latest that it can see. The last token is never read.
+    let (length, most) = match alphabet {
+        Alphabet::Bytes(_) => (context, asked),
+        Alphabet::Tokens(_) => {
+            (context.min(prompt_tokens + asked), asked.min(context + 1 - prompt_tokens))
+        }
+    };
+    let stepwise = writer::stepwise(&job, length);
+    let mut decoder = stepwise.as_ref().map(|it| Decoder::new(it, model)).transpose()?;
+    if job.context.results.is_terminal() && !is_chat {
+        job.context.results.piece(&console::style(shown(&text)).dim().to_string())?;
+    }
+
+    let ends = model.card.generating().map_or(&[][..], |it| &it.stop_tokens);
+    let (mut written, mut seconds) =
+        (Written { text: String::new(), printed_bytes: 0, stops: &flags.stop }, Vec::new());
+    let stop = loop {
+        if seconds.len() == most {
+            break if most < asked { Stop::Context } else { Stop::MaxTokens };
+        }
+        let (start, planned) = (Instant::now(), job.context.session.planning);
+        let token = sampler
+            .draw(writer::next_scores(&mut job, decoder.as_mut(), &tokens, length)?, &tokens);
+        tokens.push(token);
+        // Planning packs the weights, and so belongs to loading.
+        seconds.push(
+            start.elapsed().saturating_sub(job.context.session.planning - planned).as_secs_f64(),
         );
-        let rows = output.reshaped(&[batch * context, width]);
-        let last = rows
-            .view(rows.layout().sliced(0, seen.len() - 1, 1).sliced(1, 0, width.min(BYTES)))
-            .to_vec::<f32>();
-        ensure!(!last.iter().any(|it| it.is_nan()), "{name}: it gives NaN instead of scores");
-        tokens.push(sampler.draw(&scores.prediction(&last)) as u8);
-        seconds.push(start.elapsed().as_secs_f64());
-
-        let mut piece = String::with_capacity(16);
-        let _ = decoder.decode_to_string(&tokens[tokens.len() - 1..], &mut piece, false);
-        job.context.results.piece(&shown(&piece))?;
-        text += &piece;
+        if ends.contains(&token) {
+            break Stop::Token;
+        }
+        if written.add(&alphabet.spell(token)?) {
+            break Stop::Text;
+        }
+        job.context.results.piece(&shown(written.fresh()))?;
+    };
+    if stop != Stop::Text {
+        written.text += &alphabet.rest()?;
     }
-    job.context.results.piece("\n")?;
+    job.context.results.piece(&(shown(&written.text[written.printed_bytes..]) + "\n"))?;
+
     let later = if seconds.len() > 1 { &seconds[1..] } else { &seconds };
     let answer = Answer {
-        text,
+        text: written.text,
         tokens: tokens.split_off(prompt_tokens),
+        stop,
         prompt_tokens,
         prompt_tokens_per_second: prompt_tokens.min(context) as f64
             / seconds.first().unwrap_or(&f64::INFINITY),
         tokens_per_second: later.len() as f64 / later.iter().sum::<f64>(),
     };
+    if stop == Stop::Context {
+        job.context.console.warn(format!(
+            "{}: the text ends here, since the model takes at most {context} tokens",
+            job.name
+        ));
+    }
+    if model.card.language.is_some() {
+        job.context.console.note(&answer.speeds());
+    }
     job.report("", answer)?;
     job.finish()
+}
+
+impl Answer {
+    fn speeds(&self) -> String {
+        let [read, written] =
+            [self.prompt_tokens, self.tokens.len()].map(|it| counted(it, "token", "tokens"));
+        let [reading, writing] =
+            [self.prompt_tokens_per_second, self.tokens_per_second].map(figures);
+        let more = if self.stop == Stop::MaxTokens { "; --max-tokens allows more" } else { "" };
+        format!("Read {read} at {reading}/s, wrote {written} at {writing}/s{more}")
+    }
 }
 
 /// Lines and tabs stay.

@@ -16,7 +16,10 @@ struct Answer<'a> {
 
 pub fn run(mut job: Job) -> Result<()> {
     let (declared, mut inputs) = (&job.graph.inputs, Vec::new());
-    let given = job.args.feed.read(declared)?;
+    let given = match job.model.card.language {
+        Some(_) => job.args.feed.read_tokens(declared)?,
+        None => job.args.feed.read(declared)?,
+    };
     for name in declared.iter().map(|info| &info.name) {
         let Some(tensor) = given.get(name) else {
             bail!(

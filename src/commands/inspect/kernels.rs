@@ -13,7 +13,7 @@ use crate::runtime::{Device, Runner};
 use crate::train::Rehearsal;
 
 pub fn run(path: &Path, args: &Args) -> Result<()> {
-    let subject = Subject::open(path, &args.weights)?;
+    let subject = Subject::open(path, &args.weights, &args.reporting)?;
     let (name, inputs) =
         (subject.name.clone(), Vec::from_iter(subject.files.iter().map(PathBuf::as_path)));
     let mut context = Context::open(&args.machine, Device::Cpu, &args.reporting, &inputs, &[])?;

@@ -98,9 +98,12 @@ pub fn run(args: &Args) -> Result<()> {
     let (name, need) =
         (input::name_of(path), if needs_values { Need::Weights } else { Need::Graph });
     input::check_stdin([path].into_iter().chain(&args.diff).chain(&args.weights.path))?;
-    let mut file = input::open_file(path, &args.weights, need)?;
-    let mut other =
-        args.diff.as_ref().map(|it| input::open_file(it, &Weights::default(), need)).transpose()?;
+    let mut file = input::open_file(path, &args.weights, need, &args.reporting)?;
+    let mut other = args
+        .diff
+        .as_ref()
+        .map(|it| input::open_file(it, &Weights::default(), need, &args.reporting))
+        .transpose()?;
     let further = [&file].into_iter().chain(&other).flat_map(|it| &it.model.further_files);
     let inputs: Vec<&Path> =
         further.chain([path]).chain(&args.diff).map(PathBuf::as_path).collect();

@@ -119,6 +119,8 @@ pub fn document(File { format, size_bytes, model }: &File, chosen: &BTreeSet<Str
         "preprocessing": card.image,
         "table": card.table,
         "text": card.text,
+        "language": card.language,
+        "family": card.family,
         "labels": card.labels,
         "recipe": card.training,
         "progress": progress,

@@ -14,10 +14,13 @@ use super::exit::usage;
 use super::flags::{self, Machine, Reporting, Weights};
 use super::workload::{InputSummary, Purpose, Sizing, Subject, Workload};
 use crate::formats::destination::Destination;
+use crate::infer::Decoder;
 use crate::measure::memory;
+use crate::measure::phases::Phases;
 use crate::measure::profile::{Profile, Step};
 use crate::measure::roofline::{Bound, Roofline};
 use crate::measure::timing::{Budget, ms};
+use crate::model::Model;
 use crate::report::{Spinner, Stream, page, trace};
 use crate::runtime::{Runner, Session};
 use crate::train::Rehearsal;
@@ -36,6 +39,10 @@ pub struct Args {
     /// Profile a training step: forward, backward and the optimizer
     #[arg(long)]
     train: bool,
+
+    /// Of a language model, show only the reading of a prompt, or the writing of one token after it
+    #[arg(long, value_enum, conflicts_with_all = ["train", "shapes", "dims", "tensors"])]
+    phase: Option<Phase>,
 
     /// How many of the slowest nodes to list
     #[arg(long, value_name = "N", default_value_t = 15, value_parser = flags::count)]
@@ -72,9 +79,32 @@ Examples:
   shrew profile model.onnx --dim batch=8 --html profile.html
   shrew profile cnn --train";
 
+#[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Phase {
+    Prompt,
+    Decoding,
+}
+
+/// With both phases, the prompt's is the main summary.
+#[derive(Serialize)]
+struct Document<'a> {
+    #[serde(flatten)]
+    main: &'a Summary<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    decoding: Option<&'a Summary<'a>>,
+}
+
 #[derive(Serialize)]
 struct Summary<'a> {
     model: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    phase: Option<Phase>,
+    /// Those of the prompt, in either phase.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_tokens: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tokens_per_second: Option<f64>,
     machine: String,
     /// The loss and the optimizer of a training step.
     training: Option<String>,
@@ -103,10 +133,11 @@ struct Measured {
     profile: Profile,
     plan_ms: f64,
     training: Option<String>,
+    phase: Option<Phase>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let subject = Subject::open(&args.model, &args.weights)?;
+    let subject = Subject::open(&args.model, &args.weights, &args.reporting)?;
     let files = [args.sizing.feed.files(), subject.files.clone()].concat();
     let inputs: Vec<&Path> = files.iter().map(PathBuf::as_path).collect();
     let [trace_file, html_file] = args.destinations(&inputs)?;
@@ -118,29 +149,40 @@ pub fn run(args: &Args) -> Result<()> {
     }
 
     let name = subject.name.clone();
-    let purpose = if args.train { Purpose::Training } else { Purpose::Inference };
+    let purpose = if args.train { Purpose::Training } else { Purpose::Writing };
     let workload =
         subject.prepare(&args.sizing, purpose, args.machine.seed, &mut context.console)?;
     let spinner = Spinner::new(&context.console, &format!("Profiling {name}"));
     let budget = Budget::new(TIME, MIN_RUNS, MAX_RUNS).or_exactly(args.runs);
-    let measure = if args.train { training } else { inference };
-    let Measured { profile, plan_ms, training } =
-        measure(&workload, &mut context.session, budget).context(name.clone())?;
+    let measured = match &workload.phases {
+        Some(phases) => {
+            writing((&workload.model, phases), args.phase, &mut context.session, budget)
+        }
+        None if args.phase.is_some() => {
+            return Err(usage(format!("--phase is for a language model, and {name} is none")));
+        }
+        None if args.train => training(&workload, &mut context.session, budget).map(|it| vec![it]),
+        None => inference(&workload, &mut context.session, budget).map(|it| vec![it]),
+    };
+    let measured = measured.context(name.clone())?;
     // Read before the peaks are measured, which takes memory too.
     let peak_bytes = memory::peak_bytes();
     context.renew_session()?;
     let peaks = Roofline::from(context.session.measure_peaks()?);
     drop(spinner);
-    if let Some(doubt) = &profile.timing.doubt {
+    if let Some(doubt) = measured.iter().find_map(|it| it.profile.timing.doubt.as_ref()) {
         context.console.warn(format!("{doubt}; the machine may be busy"));
     }
 
-    let ops = profile.steps.iter();
+    let prompt_tokens = workload.phases.as_ref().map(|it| it.prompt.len());
     let weights = workload.model.tensors.values().map(|it| &it.tensor);
-    let summary = Summary {
+    let summaries = Vec::from_iter(measured.iter().map(|Measured { profile, plan_ms, training, phase }| Summary {
         model: &name,
+        phase: *phase,
+        prompt_tokens,
+        tokens_per_second: prompt_tokens.map(|it| if *phase == Some(Phase::Prompt) { it as f64 } else { 1.0 } * 1e3 / profile.timing.median_ms),
         machine: context.machine(),
-        training,
+        training: training.clone(),
         inputs: workload.summaries(),
         total_ms: profile.timing.median_ms,
         spread_ms: profile.timing.spread_ms,
@@ -148,26 +190,32 @@ pub fn run(args: &Args) -> Result<()> {
         flops: profile.flops(),
         peak_bytes,
         parameters: workload.model.parameter_count(),
-        weight_bytes: weights
+        weight_bytes: weights.clone()
             .map(|it| it.coded().map_or(it.size_bytes(), |it| it.size_bytes()) as u64)
             .sum(),
         load_ms: workload.load_ms,
-        plan_ms,
+        plan_ms: *plan_ms,
         peaks,
-        ops: ops.map(|step| Operation { step, bound: peaks.bound(step.work, step.ms).0 }).collect(),
-    };
+        ops: profile.steps.iter().map(|step| Operation { step, bound: peaks.bound(step.work, step.ms).0 }).collect(),
+    }));
+    let (summary, profile) = (&summaries[0], &measured[0].profile);
     // Files come first, so that a reader who leaves early does not cost them.
     if let Some(file) = &trace_file {
-        context.saver().save(file, |out| trace::write(&name, &profile, out))?;
+        context.saver().save(file, |out| trace::write(&name, profile, out))?;
     }
     if let Some(file) = &html_file {
-        let facts = tables::facts(&summary, &profile);
+        let facts = tables::facts(summary, profile);
         let data = json!({"summary": summary, "facts": facts, "events": profile.events});
         context.saver().save(file, |out| page::write(data, out))?;
     }
-    let printed = context.results.json(&context.console, &summary);
+    let printed = context
+        .results
+        .json(&context.console, Document { main: summary, decoding: summaries.get(1) });
     context.finish().and(printed)?;
-    context.results.text(&tables::render(&summary, &profile, args.top, context.results.width()))?;
+    let texts = summaries.iter().zip(&measured).map(|(summary, it)| {
+        tables::render(summary, &it.profile, args.top, context.results.width())
+    });
+    context.results.text(&Vec::from_iter(texts).join("\n\n"))?;
     for file in trace_file.iter().chain(&html_file).filter(|it| !it.is_stdout()) {
         context.console.note(&format!("Wrote {}", file.path().display()));
     }
@@ -182,7 +230,36 @@ fn inference(workload: &Workload, session: &mut Session, budget: Budget) -> Resu
     };
     run(session)?;
     let plan_ms = ms(session.planning);
-    Ok(Measured { profile: Profile::record(graph, session, budget, run)?, plan_ms, training: None })
+    Ok(Measured {
+        profile: Profile::record(graph, session, budget, run)?,
+        plan_ms,
+        training: None,
+        phase: None,
+    })
+}
+
+/// Both phases, unless `only` one is wanted.
+fn writing(
+    (model, phases): (&Model, &Phases),
+    only: Option<Phase>,
+    session: &mut Session,
+    budget: Budget,
+) -> Result<Vec<Measured>> {
+    let mut decoder = Decoder::new(&phases.stepwise, model)?;
+    phases.read(&mut decoder, session)?;
+    let plan_ms = ms(session.planning);
+    let wanted = [Phase::Prompt, Phase::Decoding]
+        .into_iter()
+        .filter(|&it| only.is_none_or(|only| it == only));
+    let measured = wanted.map(|phase| {
+        let profile =
+            Profile::record(&phases.stepwise.graph, session, budget, |session| match phase {
+                Phase::Prompt => phases.read(&mut decoder, session),
+                Phase::Decoding => phases.write(1, &mut decoder, session),
+            })?;
+        Ok(Measured { profile, plan_ms, training: None, phase: Some(phase) })
+    });
+    measured.collect()
 }
 
 fn training(workload: &Workload, session: &mut Session, budget: Budget) -> Result<Measured> {
@@ -193,7 +270,7 @@ fn training(workload: &Workload, session: &mut Session, budget: Budget) -> Resul
     let run = |session: &mut Session| step.run(session).map_err(|error| workload.advise(error));
     let mut profile = Profile::record(workload.model.graph()?, session, budget, run)?;
     profile.mark_gradients();
-    Ok(Measured { profile, plan_ms, training: Some(step.description) })
+    Ok(Measured { profile, plan_ms, training: Some(step.description), phase: None })
 }
 
 impl Args {

@@ -2,7 +2,7 @@
 
 use console::truncate_str;
 
-use super::Summary;
+use super::{Phase, Summary};
 use crate::measure::profile::{Group, Profile};
 use crate::measure::roofline::rate;
 use crate::report::table::{Table, bar};
@@ -19,7 +19,19 @@ const COSTS: [&str; 7] = [">time", ">share", "", ">FLOPs", ">bytes", ">GFLOP/s",
 /// Each with its title, which is empty where it goes on from the one before.
 pub fn facts(summary: &Summary, profile: &Profile) -> Vec<(&'static str, String)> {
     let Summary { total_ms, flops, peaks, inputs, .. } = summary;
-    let mut facts = Vec::new();
+    let (mut facts, mut inputs) = (Vec::new(), &inputs[..]);
+    if let (Some(phase), Some(tokens), Some(speed)) =
+        (summary.phase, summary.prompt_tokens, summary.tokens_per_second)
+    {
+        let (tokens, speed) = (counted(tokens, "token", "tokens"), figures(speed));
+        facts.push(match phase {
+            Phase::Prompt => ("Prompt", format!("{tokens}, at {speed} a second")),
+            Phase::Decoding => {
+                ("Decoding", format!("one token after {tokens}, at {speed} a second"))
+            }
+        });
+        inputs = &[];
+    }
     for (index, input) in inputs.iter().take(MAX_INPUTS_SHOWN).enumerate() {
         facts.push((if index == 0 { "Inputs" } else { "" }, input.to_string()));
     }

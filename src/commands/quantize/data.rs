@@ -4,19 +4,19 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 
-use super::{ActivationsName, Args};
+use super::{ActivationsName, Args, Stages};
 use crate::commands::context::Context;
 use crate::commands::exit::usage;
 use crate::commands::flags::{Preprocessing, count};
 use crate::commands::infer::as_flags;
 use crate::commands::input;
 use crate::commands::reading::Reading;
-use crate::data::{BuiltIn, Location, Part};
+use crate::data::{BuiltIn, Location, Part, read_text};
 use crate::formats;
 use crate::infer::vision::default_preprocessing;
 use crate::measure::shapes::{self, Wishes};
 use crate::model::{Model, Stored};
-use crate::quantize::{Data, Samples};
+use crate::quantize::{self, Data, Samples, Settings};
 use crate::runtime::Runner;
 
 /// One in this many calibration samples is held out to compare on, up to the limit.
@@ -24,12 +24,16 @@ const HELD_OUT: usize = 5;
 const MAX_HELD_OUT: usize = 2048;
 /// For choosing widths, and as many others for comparing.
 const MADE_UP: usize = 16;
+const USUAL_SAMPLES: usize = 1024;
+/// Each of a language model's passages is hundreds of samples in one.
+const USUAL_PASSAGES: usize = 48;
+const MAX_HELD_PASSAGES: usize = 8;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Data")]
 pub struct DataFlags {
     /// Calibrate on whatever `train --dataset` takes; tensors need no target [default: the built-in
-    /// set that the model was trained on]
+    /// set that the model was trained on, or text that a language model writes]
     #[arg(long, value_name = "DATA")]
     calibrate: Option<PathBuf>,
 
@@ -37,9 +41,9 @@ pub struct DataFlags {
     #[arg(long, conflicts_with_all = ["calibrate", "samples"])]
     no_calibration: bool,
 
-    /// Calibrate on at most this many samples
-    #[arg(long, value_name = "N", value_parser = count, default_value_t = 1024)]
-    samples: usize,
+    /// Calibrate on at most this many samples [default: 1024, or 48 passages for a language model]
+    #[arg(long, value_name = "N", value_parser = count)]
+    samples: Option<usize>,
 
     /// Compare on this data [default: a part held out of the calibration data, or made-up inputs]
     #[arg(long, value_name = "DATA")]
@@ -89,7 +93,12 @@ impl DataFlags {
             }
             Location::Folder(_) => return Samples::images(path, model),
             Location::Table(_) => {}
-            Location::Text(_) if card.text.is_some() => {}
+            Location::Text(_) if card.text.is_some() || card.generating().is_some() => {}
+            Location::Text(_) if card.language.is_some() => {
+                let language = card.language.as_ref().expect("it has one");
+                return Samples::lines(name.clone(), &read_text(path)?, language, model)
+                    .context(name);
+            }
             _ => {
                 return Samples::tensors(name.clone(), formats::tensors::read(path)?, model)
                     .context(name);
@@ -108,6 +117,7 @@ impl DataFlags {
     pub fn open(
         &self,
         args: &Args,
+        (stored, settings): (&Stored, &Settings),
         model: Option<&Model>,
         context: &mut Context,
     ) -> Result<Option<Data>> {
@@ -129,6 +139,20 @@ impl DataFlags {
         let mut calibration =
             source.map(|it| self.samples(it, Part::Train, model, context)).transpose()?;
         calibration.iter_mut().for_each(|it| it.shuffle(seed));
+        let writes = model.card.generating().is_some();
+        let most = self.samples.unwrap_or(if writes { USUAL_PASSAGES } else { USUAL_SAMPLES });
+        let most_held = if writes { MAX_HELD_PASSAGES } else { MAX_HELD_OUT };
+        if writes && source.is_none() && !self.no_calibration {
+            let count = most + if self.dataset.is_some() { 0 } else { most_held };
+            let stages = Stages { console: &context.console, bar: Default::default() };
+            let written =
+                quantize::own_text(stored, settings, (count, seed), &mut context.session, &stages);
+            calibration = Some(written.context(
+                "it cannot write a text to be calibrated on; give one with --calibrate",
+            )?);
+            drop(stages);
+            context.renew_session()?;
+        }
         let test_part =
             self.calibrate.as_deref().map_or(own_set, |it| BuiltIn::find(it).map(|_| it));
         let mut comparison = self
@@ -139,7 +163,7 @@ impl DataFlags {
             .transpose()?;
 
         if let Some(all) = &mut calibration {
-            comparison = separate(all, comparison, self.samples);
+            comparison = separate(all, comparison, [most, most_held]);
         }
         if args.min_agreement.is_some() && comparison.is_none() {
             return Err(usage(
@@ -175,7 +199,7 @@ impl DataFlags {
 fn separate(
     calibration: &mut Samples,
     comparison: Option<Samples>,
-    most: usize,
+    [most, most_held]: [usize; 2],
 ) -> Option<Samples> {
     let filled = |it: Samples| Some(it).filter(|it| it.count() > 0);
     if let Some(comparison) = comparison {
@@ -191,7 +215,7 @@ fn separate(
     }
     let count = calibration.count();
     let mut held =
-        calibration.split_off(count - count.div_ceil(HELD_OUT).min(MAX_HELD_OUT).min(count - 1));
+        calibration.split_off(count - count.div_ceil(HELD_OUT).min(most_held).min(count - 1));
     held.name = format!("a part held out of {}", held.name);
     calibration.split_off(most);
     filled(held.without(calibration, usize::MAX))
@@ -205,6 +229,10 @@ fn made_up(model: &Model, seed: u64, context: &mut Context) -> Result<Samples> {
         2 * MADE_UP,
         seed,
     );
+    // Running it whole would take the memory that quantizing it in stages spares.
+    if model.card.family.is_some() && quantize::is_large(model) {
+        return Ok(samples);
+    }
     let mut runner = Runner::new(graph, &model.tensors, seed)?;
     let ran = samples
         .batches(model)

@@ -19,7 +19,7 @@ use super::input::{self, Need};
 use super::names;
 use super::output::{self, FormatName};
 use crate::formats::export::{Fill, Target};
-use crate::formats::{Format, onnx, spool};
+use crate::formats::{Format, gguf, onnx, spool};
 use crate::model::{Stored, write_bytes};
 use crate::quantize::{
     self, Activations, Axes, Family, Granularity, Rejected, Request, Settings, Watcher,
@@ -34,7 +34,7 @@ use crate::runtime::graph::Graph;
 #[command(group(ArgGroup::new("family").args(["int8", "int4", "scheme"])))]
 #[command(group(ArgGroup::new("granularity").args(["block_size", "per_channel", "per_tensor"])))]
 pub struct Args {
-    /// A model file or folder, or - [default: standard input, or the only model in this folder]
+    /// A model file or folder, hf:OWNER/NAME, or - [default: standard input, or the only model in this folder]
     model: Option<PathBuf>,
 
     /// The file to write, or - for standard output [default: MODEL with the scheme in its name]
@@ -85,8 +85,9 @@ pub struct Args {
     keep: Vec<String>,
 
     /// The share by which calibration may grow the weights, to give 8 bits to those that matter most
-    #[arg(long, value_name = "X", value_parser = flags::fraction, default_value_t = 0.08, help_heading = SCHEME)]
-    budget: f64,
+    /// [default: 0.08, or 0.05 for a language model]
+    #[arg(long, value_name = "X", value_parser = flags::fraction, help_heading = SCHEME)]
+    budget: Option<f64>,
 
     /// Raise layers to more bits until top-1 agreement, or else the cosine, reaches X; or write nothing
     #[arg(long, value_name = "X", value_parser = flags::share, help_heading = SCHEME)]
@@ -108,6 +109,7 @@ const EXAMPLES: &str = "\
 Examples:
   shrew quantize --int4 mnist.safetensors
   shrew quantize --int8 resnet18.onnx --calibrate photos/ --min-agreement 0.98 -o small.onnx
+  shrew quantize --int4 hf:HuggingFaceTB/SmolLM2-135M-Instruct --calibrate notes.txt -o smol.gguf
   shrew train --dataset mnist -o - | shrew quantize --int4 | shrew infer - --dataset mnist";
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
@@ -152,18 +154,28 @@ impl Watcher for Stages<'_> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let request = args.request()?;
+    let mut request = args.request()?;
     let (source, found) = places::source(args.model.as_deref())?;
     input::check_stdin([&source].into_iter().chain(args.data.paths()))?;
     let name = input::name_of(&source);
     let input::File { format, size_bytes, mut model } =
-        input::open_file(&source, &args.weights, Need::Weights)?;
+        input::open_file(&source, &args.weights, Need::Weights, &args.reporting)?;
+    model.drop_spare_tensors();
     if let Some(sign) = quantize::sign_of_quantizing(&model) {
         bail!(
             "{name}: it is quantized already ({sign}), and rounding twice loses more; quantize the original"
         );
     }
     let target = Target::from(output::format(args.to, args.output.as_deref(), format)?);
+    output::check_suits(target.format, &model).context(name.clone())?;
+    if target.format == Format::Gguf
+        && request.family == Family::Int8
+        && args.block_size.is_none()
+        && !args.per_channel
+        && !args.per_tensor
+    {
+        request.granularity = Granularity::Block(gguf::BLOCK);
+    }
     check_target(target.format, request)?;
     let mut warnings = std::mem::take(&mut model.warnings);
     warnings.extend(target.fit(&mut model.clone()).context(name.clone())?);
@@ -197,8 +209,11 @@ pub fn run(args: &Args) -> Result<()> {
 
     let (ties, kept) = args.gather(&mut model, &mut context).context(name.clone())?;
     let original = model.graph.as_ref().map(|_| model.load()).transpose().context(name.clone())?;
-    let data = args.data.open(args, original.as_ref(), &mut context).context(name.clone())?;
-    let settings = args.settings(request, kept, context.results.threads);
+    let settings = args.settings(&model, request, kept, context.results.threads);
+    let data = args
+        .data
+        .open(args, (&model, &settings), original.as_ref(), &mut context)
+        .context(name.clone())?;
     let save = |mut model: Stored| {
         target.fit(&mut model)?;
         exit::uninterrupted(|| spool::rehearse(target.outputs(&model, &place.file_name())?))
@@ -272,6 +287,14 @@ impl Args {
 
 fn check_target(format: Format, request: Request) -> Result<()> {
     let encoding = request.encoding(Axes { depth: 0, channel: 0 });
+    let is_ggml = request.granularity == Granularity::Block(gguf::BLOCK)
+        && request.family.is_integer()
+        && !request.is_asymmetric;
+    if format == Format::Gguf && !is_ggml {
+        return Err(usage(
+            "gguf holds only plain --int4 and --int8, which are Q4_0 and Q8_0; for the others write safetensors or hurray",
+        ));
+    }
     if format == Format::Onnx && !onnx::holds_quantized(&encoding) {
         let what = if request.family.is_integer() {
             "blocks of more than 256"
@@ -330,7 +353,13 @@ impl Args {
         })
     }
 
-    fn settings(&self, request: Request, kept: BTreeSet<String>, threads: usize) -> Settings {
+    fn settings(
+        &self,
+        model: &Stored,
+        request: Request,
+        kept: BTreeSet<String>,
+        threads: usize,
+    ) -> Settings {
         let activations = match self.activations {
             ActivationsName::Auto => Activations::Auto,
             ActivationsName::Static => Activations::Static,
@@ -340,7 +369,12 @@ impl Args {
             request,
             activations,
             kept,
-            budget: self.budget,
+            // Its table of tokens has 8 bits besides.
+            budget: self.budget.unwrap_or(if model.card.generating().is_some() {
+                0.05
+            } else {
+                0.08
+            }),
             min_agreement: self.min_agreement,
             threads,
         }

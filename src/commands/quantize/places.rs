@@ -8,12 +8,13 @@ use anyhow::Result;
 use super::Args;
 use crate::commands::exit::usage;
 use crate::commands::output::Place;
+use crate::formats::hub::Reference;
 use crate::formats::{self, Content, Format};
 use crate::quantize::{Family, sign_of_quantizing};
 
 /// Of the files that may be a folder's only model.
-const MODEL_EXTENSIONS: [&str; 9] =
-    ["safetensors", "onnx", "hrry", "hurray", "shrew", "pt", "pth", "ckpt", "bin"];
+const MODEL_EXTENSIONS: [&str; 10] =
+    ["safetensors", "onnx", "gguf", "hrry", "hurray", "shrew", "pt", "pth", "ckpt", "bin"];
 
 /// Also says whether it was found in the current folder.
 pub fn source(given: Option<&Path>) -> Result<(PathBuf, bool)> {
@@ -68,11 +69,12 @@ pub fn place(
 ) -> Result<Place> {
     let named = args.output.as_deref().or(formats::is_standard_stream(source).then_some(source));
     // A folder keeps its whole name, and what is no file gives its last part to the current folder.
+    let on_the_hub = Reference::parse(source)?.map(|it| PathBuf::from(it.stem()));
     let stem = match source.is_dir() {
         true if source.file_name().is_none() => source.canonicalize()?,
         true => source.components().collect(),
         false if source.is_file() => source.with_extension(""),
-        false => source.file_name().unwrap_or_default().into(),
+        false => on_the_hub.unwrap_or(source.file_name().unwrap_or_default().into()),
     };
     Place::new(
         named,

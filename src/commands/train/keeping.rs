@@ -97,7 +97,8 @@ impl Keeping {
         };
         let (name, stored) = (
             input::name_of(path),
-            input::open_file(path, &Weights::default(), Need::Weights)?.model,
+            input::open_file(path, &Weights::default(), Need::Weights, &Reporting::default())?
+                .model,
         );
         let Some(Checkpoint { json, entries: state }) = stored.checkpoint.clone() else {
             bail!(

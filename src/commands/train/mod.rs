@@ -28,7 +28,7 @@ use super::reading::Reading;
 use crate::data::{Dataset, Location, Part, Source, Split, Unit};
 use crate::formats::export::some_of;
 use crate::formats::{Format, sw};
-use crate::model::Recipe;
+use crate::model::{Recipe, Stored};
 use crate::report::{Console, Form};
 use crate::runtime::Device;
 use crate::train::{Ranks, exported};
@@ -84,7 +84,7 @@ impl<'a> Opened<'a> {
         let given = args.model.as_deref().map(input::name_of);
         let (mut network, format) = match (checkpoint.zip(resumed.as_ref()), &args.model) {
             (Some((model, resumed)), _) => {
-                let format = [Format::Onnx, Format::Hurray]
+                let format = [Format::Onnx, Format::Hurray, Format::Gguf]
                     .into_iter()
                     .find(|it| it.name() == resumed.run.format);
                 (
@@ -92,7 +92,7 @@ impl<'a> Opened<'a> {
                     format.unwrap_or(Format::Safetensors),
                 )
             }
-            (None, Some(path)) => input::open_with_format(path, &args.weights)
+            (None, Some(path)) => input::open_with_format(path, &args.weights, &args.reporting)
                 .map(|(it, format)| (Some((it, input::name_of(path))), format))?,
             (None, None) if args.weights.path.is_some() => {
                 return Err(usage("--weights needs a MODEL to give them to"));
@@ -108,7 +108,8 @@ impl<'a> Opened<'a> {
             }
             Some((Network::Trained(model), _)) => {
                 is_exported = model.card.training.is_none() && format != Format::Program;
-                has_table |= model.card.table.is_some();
+                has_table |= model.card.table.is_some()
+                    || (model.card.language.is_some() && model.card.generating().is_none());
             }
             _ => {}
         }
@@ -206,7 +207,7 @@ impl<'a> Opened<'a> {
 
         let Started { model, data, fresh } = &started;
         let own = model.card.training.clone().unwrap_or_else(|| {
-            if is_exported { recipe::for_fine_tuning() } else { Recipe::default() }
+            if is_exported { recipe::for_fine_tuning(&model.card) } else { Recipe::default() }
         });
         let mut recipe = args.settings.apply(own.clone(), &mut context.console)?;
         recipe.precision = args.machine.precision.unwrap_or(own.precision);
@@ -309,6 +310,13 @@ impl Outputs {
                 .into(),
         };
         let format = output::format(args.to, args.output.as_deref(), own)?;
+        let trained = match network {
+            Some(Network::Trained(it)) if format == Format::Gguf => {
+                Stored { graph: it.graph.clone(), card: it.card.clone(), ..Stored::default() }
+            }
+            _ => Stored::default(),
+        };
+        output::check_suits(format, &trained)?;
         let place = Place::new(
             args.output.as_deref(),
             (&stem, format),

@@ -7,16 +7,22 @@ use crate::commands::exit::usage;
 use crate::commands::input::Network;
 use crate::data::{Dataset, Unit};
 use crate::infer::{ClassScores, Forward, Task};
-use crate::model::{Augmentation, Loss, Optimizer, OptimizerKind, Recipe};
+use crate::model::{Augmentation, Card, Loss, Optimizer, OptimizerKind, Recipe};
 use crate::report::Console;
 use crate::report::text::counted;
 
 /// For a model that has learnt elsewhere, and must not forget it.
-pub fn for_fine_tuning() -> Recipe {
+pub fn for_fine_tuning(card: &Card) -> Recipe {
+    // A passage is hundreds of samples, each with a score for every token.
+    let (epochs, batch_size, lr) = match &card.language {
+        None => (5, 16, 1e-4),
+        Some(_) if card.generating().is_some() => (2, 4, 5e-5),
+        Some(_) => (3, 16, 5e-5),
+    };
     Recipe {
-        epochs: 5,
-        batch_size: 16,
-        optimizer: Optimizer { lr: 1e-4, ..Optimizer::new(OptimizerKind::Adam) },
+        epochs,
+        batch_size,
+        optimizer: Optimizer { lr, ..Optimizer::new(OptimizerKind::Adam) },
         ..Recipe::default()
     }
 }

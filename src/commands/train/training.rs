@@ -300,7 +300,7 @@ impl Training<'_> {
         };
         let printed = context.results.json(&context.console, summary);
         context.finish().and(printed)?;
-        context.results.text(&scores.text(self.args.data.confusion.then_some(&trained.card)))?;
+        context.results.text(&scores.text(&trained.card, self.args.data.confusion))?;
         if place.main.is_stdout() {
             Ok(())
         } else {

@@ -16,7 +16,16 @@ const READABLE: [ImageFormat; 7] = {
 fn stretched_to([channels, height, width]: [usize; 3]) -> ImagePreprocessing {
     let (mean, std) = (vec![0.0; channels], vec![1.0; channels]);
     let (fit, interpolation) = (Fit::Stretch, Default::default());
-    ImagePreprocessing { channels, height, width, fit, interpolation, mean, std }
+    ImagePreprocessing {
+        channels,
+        height,
+        width,
+        fit,
+        interpolation,
+        resizer: Default::default(),
+        mean,
+        std,
+    }
 }
 
 fn encode(picture: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {

@@ -2,6 +2,7 @@
 
 mod fit;
 mod numbers;
+pub mod sentences;
 mod sheet;
 mod start;
 #[cfg(test)]

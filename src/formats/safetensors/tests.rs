@@ -53,12 +53,15 @@ fn version_1_card() -> Card {
         eps: 1e-8,
     };
     Card {
+        language: None,
+        family: None,
         image: Some(ImagePreprocessing {
             channels: 1,
             height: 1,
             width: 2,
             fit: Fit::Glyph,
             interpolation: Default::default(),
+            resizer: Default::default(),
             mean,
             std,
         }),

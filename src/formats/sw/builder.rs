@@ -11,13 +11,13 @@ use super::init::Init;
 use super::limits::{MAX_NAME_BYTES, MAX_PARAMETER_VALUES};
 use super::size::{Size, show};
 use super::value::Operand;
-use crate::runtime::graph::{
-    Attribute, Graph, NamedTensor, NamedTensors, Node, Role, SHREW_DOMAIN,
-};
+use crate::runtime::graph::{Attribute, Graph, Node, Role, SHREW_DOMAIN};
 use crate::runtime::tensor::{DType, Scalar, Tensor};
 
 /// A longer description of a symbol would help no reader, and could double at every step.
 const MAX_SYMBOL_BYTES: usize = 40;
+/// It brought those operators, and gave the others nothing but more types.
+const ATTENTION_OPSET: i64 = 23;
 
 pub type Attributes<'a> = &'a [(&'a str, Attribute)];
 
@@ -33,6 +33,8 @@ pub struct Parameter {
 pub struct Builder {
     /// The statement being compiled. Nodes are named after it, for profiles and errors.
     pub label: String,
+    /// Whether the parameters will never be made.
+    pub is_outline: bool,
     nodes: Vec<Node>,
     /// Every name in use, and how often it has been asked for.
     names: HashMap<String, usize>,
@@ -40,6 +42,7 @@ pub struct Builder {
     parameter_values: usize,
     /// The i64 scalar that holds each symbol's size.
     symbols: HashMap<String, Operand>,
+    shared: HashMap<String, Operand>,
 }
 
 impl Builder {
@@ -82,6 +85,16 @@ impl Builder {
             attributes: attributes.iter().map(|(key, it)| (key.to_string(), it.clone())).collect(),
         });
         Operand { name, dtype, shape: shape.to_vec() }
+    }
+
+    /// What `make` gives, or gave an earlier call with the same `description`.
+    pub fn shared(
+        &mut self,
+        description: String,
+        make: impl FnOnce(&mut Self) -> Operand,
+    ) -> Operand {
+        let made = self.shared.get(&description).cloned().unwrap_or_else(|| make(self));
+        self.shared.entry(description).or_insert(made).clone()
     }
 
     /// Gives the last node `count` outputs, of which its result is the one at `index`.
@@ -178,10 +191,11 @@ impl Builder {
         let length = 1..=MAX_NAME_BYTES;
         ensure!(length.contains(&key.len()), "a key must have 1 to {MAX_NAME_BYTES} characters");
         let total = self.parameter_values.checked_add(Size::product(&operand.shape).factor);
-        self.parameter_values =
-            total.filter(|&it| it <= MAX_PARAMETER_VALUES).with_context(|| {
-                format!("with {operand}, the parameters hold over {MAX_PARAMETER_VALUES} values")
-            })?;
+        self.parameter_values = total
+            .filter(|&it| it <= MAX_PARAMETER_VALUES || self.is_outline)
+            .with_context(|| {
+            format!("with {operand}, the parameters hold over {MAX_PARAMETER_VALUES} values")
+        })?;
         self.claim(key)?;
         self.parameters.insert(key.into(), parameter);
         Ok(operand)
@@ -202,8 +216,8 @@ impl Builder {
         Ok(Operand { name: name.into(), ..value.clone() })
     }
 
-    /// Gives `graph`, which has its inputs and outputs, the nodes and the tensors that they need.
-    pub fn finish(self, graph: &mut Graph, seed: u64) -> NamedTensors {
+    /// Gives `graph`, which has its inputs and outputs, the nodes that they need, and returns the parameters.
+    pub fn finish(self, graph: &mut Graph) -> BTreeMap<String, Parameter> {
         let mut needed: HashSet<String> = graph.outputs.iter().map(|it| it.name.clone()).collect();
         for node in self.nodes.into_iter().rev() {
             if node.outputs.iter().any(|it| needed.contains(it)) || node.op_type == "Assert" {
@@ -212,11 +226,9 @@ impl Builder {
             }
         }
         graph.nodes.reverse();
-        let used = self.parameters.into_iter().filter(|(key, _)| needed.contains(key));
-        let tensors = used.map(|(key, Parameter { dtype, shape, init, role })| {
-            let tensor = init.tensor(dtype, &shape, seed, &key);
-            (key, NamedTensor { tensor, role })
-        });
-        tensors.collect()
+        if graph.nodes.iter().any(|it| ["Attention", "RotaryEmbedding"].contains(&&*it.op_type)) {
+            graph.opsets.0.insert(String::new(), ATTENTION_OPSET);
+        }
+        self.parameters.into_iter().filter(|(key, _)| needed.contains(key)).collect()
     }
 }

@@ -22,18 +22,21 @@ mod tests;
 mod training;
 mod value;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+pub use builder::Parameter;
 use compiler::Compiler;
 pub use init::Init;
 use module::{Loader, Module};
 use place::Warnings;
 pub use training::Overruled;
+use value::Value;
 
-use crate::model::{Card, Model, Recipe};
+use crate::model::{Card, Model, Recipe, Settings};
 use crate::runtime::Device;
-use crate::runtime::graph::{Dim, ValueInfo};
+use crate::runtime::graph::{Dim, Graph, NamedTensor, ValueInfo};
 
 /// A program that has been read, but not yet given a seed or the shapes of its data.
 pub struct Source {
@@ -57,7 +60,18 @@ pub struct Preferences {
 impl Source {
     /// `name` is for messages, and `folder` is where imports are found.
     pub fn parse(name: &str, bytes: &[u8], folder: Option<&Path>) -> Result<Self> {
-        let mut loader = Loader::default();
+        Self::parse_with(name, bytes, folder, &Settings::new())
+    }
+
+    /// `settings` replace the constants of the same names in its `@config`, unless they are null.
+    pub fn parse_with(
+        name: &str,
+        bytes: &[u8],
+        folder: Option<&Path>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let (mut loader, given) = (Loader::default(), settings.iter().filter(|it| !it.1.is_null()));
+        loader.settings.extend(given.map(|(key, it)| (key.clone(), Value::from_json(it))));
         let module = loader.load(name, bytes, folder, String::new())?;
         let mut warnings = loader.warnings;
         let preferences = settings::preferences(&module, &mut warnings)?;
@@ -71,6 +85,21 @@ impl Source {
     /// What it imports, at any depth. No output may replace these.
     pub fn further_files(&self) -> &[PathBuf] {
         &self.imports
+    }
+
+    /// The constants of its `@config`.
+    pub fn settings(&self) -> Settings {
+        self.module.constants.iter().map(|(key, it)| (key.clone(), it.to_json())).collect()
+    }
+
+    /// A field of its `@model`, as JSON unless it is a string.
+    pub fn described(&self, field: &str) -> Option<&str> {
+        self.card.metadata.get(field).map(String::as_str)
+    }
+
+    /// The graph, and what it needs of weights that come from elsewhere.
+    pub fn outline(&self) -> Result<(Graph, BTreeMap<String, Parameter>)> {
+        Compiler::for_outline().compile(&self.module, settings::entry(&self.module)?, &[])
     }
 
     pub fn preferences(&self) -> Preferences {
@@ -98,11 +127,16 @@ impl Source {
         let mut compiler = Compiler::new(self.warnings.clone());
         let training = self.read_recipe(&mut compiler.warnings)?;
         let entry = settings::entry(&self.module)?;
-        let (graph, tensors) = compiler.compile(&self.module, entry, input_shapes, seed)?;
+        let (graph, parameters) = compiler.compile(&self.module, entry, input_shapes)?;
+        let tensors =
+            parameters.into_iter().map(|(key, Parameter { dtype, shape, init, role })| {
+                let tensor = init.tensor(dtype, &shape, seed, &key);
+                (key, NamedTensor { tensor, role })
+            });
         let card = Card { training, ..self.card.clone() };
         let model = Model {
             graph: Some(graph),
-            tensors,
+            tensors: tensors.collect(),
             card,
             further_files: self.imports.clone(),
             warnings: compiler.warnings.into_lines(),

@@ -30,6 +30,8 @@ pub struct Loader {
     pub warnings: Warnings,
     /// Every path that an import has named, even one that failed.
     pub imports: Vec<PathBuf>,
+    /// These replace the values of the first file's constants.
+    pub settings: BTreeMap<String, Value>,
     /// The files whose imports are being followed.
     open: Vec<PathBuf>,
 }
@@ -50,8 +52,10 @@ impl Loader {
             constants: BTreeMap::new(),
             imports: BTreeMap::new(),
         };
+        let settings = std::mem::take(&mut self.settings);
         for field in &module.syntax.config {
-            let value = constant(&module, &field.value)?;
+            let given = settings.get(&field.name.text).cloned();
+            let value = given.map_or_else(|| constant(&module, &field.value), Ok)?;
             module.constants.insert(field.name.text.clone(), value);
         }
         for Import { path, alias: Name { text: alias, place } } in &module.syntax.imports {

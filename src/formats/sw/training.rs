@@ -88,6 +88,7 @@ pub fn sampling(module: &Module) -> Result<Option<Sampling>> {
     let is_greedy = options.choice("strategy", &strategies)? == Some(true);
     let temperature = options.number("temperature", Bounds::NotNegative)?;
     let sampling = Sampling {
+        repetition_penalty: None,
         temperature: if is_greedy { Some(0.0) } else { temperature },
         top_k: options.count("top_k")?,
         top_p: options.number("top_p", Bounds::Positive)?,

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Error, Result, anyhow, ensure};
+use serde_json::Value as Json;
 
 use super::limits::MAX_LIST_ITEMS;
 use super::size::{Size, show};
@@ -50,6 +51,35 @@ impl Value {
         let list = Self::List(items.into());
         ensure!(list.items() <= MAX_LIST_ITEMS, "a list may hold at most {MAX_LIST_ITEMS} items");
         Ok(list)
+    }
+
+    /// What the language has no value for stands as its text.
+    pub fn from_json(json: &Json) -> Self {
+        let other = || Self::String(json.to_string().into());
+        match json {
+            Json::Null => Self::Null,
+            Json::Bool(it) => Self::Bool(*it),
+            Json::Number(it) => {
+                it.as_i64().map(Self::Int).or(it.as_f64().map(Self::Float)).unwrap_or_else(other)
+            }
+            Json::String(it) => Self::String(it.as_str().into()),
+            Json::Array(items) => {
+                Self::list(items.iter().map(Self::from_json).collect()).unwrap_or_else(|_| other())
+            }
+            Json::Object(_) => other(),
+        }
+    }
+
+    /// Null unless it is a constant.
+    pub fn to_json(&self) -> Json {
+        match self {
+            Self::Bool(it) => (*it).into(),
+            Self::Int(it) => (*it).into(),
+            Self::Float(it) => (*it).into(),
+            Self::String(it) => (**it).into(),
+            Self::List(items) => items.iter().map(Self::to_json).collect(),
+            _ => Json::Null,
+        }
     }
 
     fn items(&self) -> usize {

@@ -16,7 +16,7 @@ use crate::runtime::program::{Integer, Primitive};
 use crate::runtime::tensor::{DType, Tensor};
 
 /// Kernels keep tables of 32-bit offsets, and take no care over empty operands.
-fn is_of_usual_size(step: &Step) -> bool {
+pub fn is_of_usual_size(step: &Step) -> bool {
     let is_table = |index: usize| index == 0 && matches!(step.primitive, Primitive::Gather { .. });
     let fits = |(index, it): (usize, &Operand)| {
         it.layout.count() > 0

@@ -37,7 +37,7 @@ impl<I: Isa> Dots<I> {
 }
 
 #[inline(always)]
-fn dot<I: Isa>(isa: I, a: &[f32], b: &[f32]) -> f32 {
+pub fn dot<I: Isa>(isa: I, a: &[f32], b: &[f32]) -> f32 {
     let mut sums = [isa.splat(0.0); 4];
     let (a, b) = (a.chunks_exact(4 * I::LANES), b.chunks_exact(4 * I::LANES));
     for (a, b) in a.remainder().chunks(I::LANES).zip(b.remainder().chunks(I::LANES)) {

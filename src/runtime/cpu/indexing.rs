@@ -98,6 +98,7 @@ impl Kernel for GatherCodes {
     }
 }
 
+/// In place, it is given no old table.
 pub struct Scatter {
     pub table_rows: usize,
     /// For f32 rows. Without it, rows of any type replace the old.
@@ -115,7 +116,9 @@ impl Kernel for Scatter {
             (rows, (values.len() + old.len()) / 16),
             [operands.output()],
             |ours, [table], _| {
-                table.copy_from_slice(&old[ours.start * width..ours.end * width]);
+                if !old.is_empty() {
+                    table.copy_from_slice(&old[ours.start * width..ours.end * width]);
+                }
                 for (&index, values) in indices
                     .iter()
                     .zip(values.chunks(width))

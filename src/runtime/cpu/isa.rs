@@ -175,7 +175,13 @@ pub trait Isa: Copy + Send + Sync + 'static {
         sums
     }
 
-    /// The same by one instruction, which only some processors with this set have.
+    /// The same where the unsigned bytes are below 16.
+    #[inline(always)]
+    fn nibble_dot(self, sums: Self::Bits, nibbles: Self::Bits, signed: Self::Bits) -> Self::Bits {
+        self.dot(sums, nibbles, signed)
+    }
+
+    /// [`Self::dot`] by one instruction, which only some processors with this set have.
     ///
     /// # Safety
     /// This processor must be one of them.
@@ -192,6 +198,16 @@ pub trait Isa: Copy + Send + Sync + 'static {
     /// Starts to bring the cache line at `address` near, if there is one.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
+
+    /// For `words` that are read once and in order: starts to fetch as many from further on.
+    #[inline(always)]
+    fn stream(self, words: &[u32]) {
+        /// Far enough to cover the latency of main memory.
+        const AHEAD_BYTES: usize = 4096;
+        for line in 0..size_of_val(words).div_ceil(64) {
+            self.prefetch(words.as_ptr().cast::<u8>().wrapping_add(AHEAD_BYTES + 64 * line));
+        }
+    }
 
     /// Transposes a block of 8 × 8.
     ///

@@ -8,6 +8,7 @@ use super::Kernel;
 use super::constants::Workshop;
 use super::isa::Isa;
 use super::memory::{Canvas, Operands, Scratch};
+use super::product::halves::Halves;
 use super::product::packed::blocks;
 use super::product::weights::Weights;
 use super::product::{BLOCK_ROWS, ENOUGH_ROWS, Finish, Left, Panels, Target, offsets};
@@ -17,8 +18,13 @@ use crate::runtime::program::Epilogue;
 use crate::runtime::tensor::Tensor;
 
 pub struct Linear<I> {
-    weights: Weights<I>,
+    weights: Packed<I>,
     rows: Rows,
+}
+
+enum Packed<I> {
+    Halves(Halves<I>),
+    Other(Weights<I>),
 }
 
 /// Deals out the rows of a product whose right matrix is packed already.
@@ -92,23 +98,37 @@ impl<I: Isa> Linear<I> {
         weights: &Tensor,
         workshop: &mut Workshop,
     ) -> Result<Self> {
-        let weights =
-            Weights::new(isa, (weights, &weights.layout().permuted(&[1, 0])), 1, workshop)?;
+        let layout = weights.layout().permuted(&[1, 0]);
+        let weights = match Halves::new(isa, weights, workshop)? {
+            Some(halves) => Packed::Halves(halves),
+            None => Packed::Other(Weights::new(isa, (weights, &layout), 1, workshop)?),
+        };
         Ok(Self { weights, rows: Rows::new(step, epilogue) })
     }
 }
 
 impl<I: Isa> Kernel for Linear<I> {
     fn run(&mut self, team: &mut Team, operands: Operands) -> Result<()> {
-        self.rows.run(
-            team,
-            operands,
-            &self.weights.panels,
-            |left, columns, target, finish, scratch| {
-                let [working] = scratch.areas([self.weights.working_floats()]);
-                self.weights.multiply(left, (0, columns), (target, finish), working);
-            },
-        );
+        match &self.weights {
+            Packed::Halves(it) => self.rows.run(
+                team,
+                operands,
+                &it.panels,
+                |left, columns, target, finish, scratch| {
+                    let [working] = scratch.areas([it.working_floats()]);
+                    it.multiply(left, columns, (target, finish), working);
+                },
+            ),
+            Packed::Other(it) => self.rows.run(
+                team,
+                operands,
+                &it.panels,
+                |left, columns, target, finish, scratch| {
+                    let [working] = scratch.areas([it.working_floats()]);
+                    it.multiply(left, (0, columns), (target, finish), working);
+                },
+            ),
+        }
         Ok(())
     }
 }

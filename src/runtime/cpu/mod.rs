@@ -204,6 +204,9 @@ impl<I: Isa> Cpu<I> {
         let mut spans = Vec::new();
         for (index, operand) in step.operands().enumerate() {
             spans.push(match (addresses[operand.buffer.index()], plan.constant(operand)) {
+                _ if index == 0 && step.is_in_place() && choice::is_of_usual_size(step) => {
+                    Span::over(&[])
+                }
                 (Some(address), _) => self.span_of(operand, address),
                 (_, Some(tensor)) if index != weights_index || built_in.is_none() => {
                     // A table is copied as bytes, and may be too large to copy for nothing.

@@ -94,6 +94,18 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
+    fn nibble_dot(self, sums: Self::Bits, nibbles: Self::Bits, signed: Self::Bits) -> Self::Bits {
+        // SAFETY: `self` proves AVX2.
+        let products = unsafe {
+            _mm256_madd_epi16(
+                _mm256_maddubs_epi16(nibbles.into(), signed.into()),
+                _mm256_set1_epi16(1),
+            )
+        };
+        sums + u32x8::simd_from(self, products)
+    }
+
+    #[inline(always)]
     unsafe fn native_dot(
         self,
         sums: Self::Bits,

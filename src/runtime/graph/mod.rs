@@ -4,6 +4,8 @@
 //! output of an earlier node; the empty name marks an optional input that is left out. The graph
 //! holds no weights and no state.
 
+mod stepwise;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 

@@ -220,18 +220,19 @@ impl<'a> Matcher<'a> {
             .then_some(inputs[0])
     }
 
-    /// `(x - mean) / sqrt(mean((x - mean)²) + epsilon)`, as exporters wrote it before opset 17.
+    /// `(x - mean) / sqrt(mean((x - mean)²) + epsilon)`, as exporters wrote it before opset 17; or
+    /// without the mean, an RMS norm.
     fn layer_norm(&self, last: &Instruction) -> Option<Rewrite<'a>> {
         let [centred, deviation] = self.arguments(last, Function::Div)?;
         let [padded] = self.arguments(self.producer(deviation), Function::Sqrt)?;
         let [variance, epsilon] = self.arguments(self.producer(padded), Function::Add)?;
         let squared = self.arguments(self.producer(self.mean_of(variance)?), Function::Mul)?;
-        let [x, mean] = self.arguments(self.producer(centred), Function::Sub)?;
+        let uncentred = self.arguments(self.producer(centred), Function::Sub);
+        let uncentred = uncentred.filter(|&[x, mean]| self.mean_of(mean) == Some(x));
+        let (x, centre) = uncentred.map_or((centred, false), |[x, _]| (x, true));
         let epsilon = self.program.as_number(epsilon, &self.producers)?.to_f64();
         let keeps_shape = self.program.type_of(x) == self.program.type_of(last.outputs[0]);
-        (squared == [centred; 2] && self.mean_of(mean)? == x && keeps_shape).then_some(())?;
-        Some(Box::new(move |b, copies| {
-            b.normalize(Normalize { centre: true, epsilon }, copies[&x])
-        }))
+        (squared == [centred; 2] && keeps_shape).then_some(())?;
+        Some(Box::new(move |b, copies| b.normalize(Normalize { centre, epsilon }, copies[&x])))
     }
 }

@@ -179,6 +179,8 @@ pub struct Lowering<'a> {
     nodes_done: u64,
     /// The latest value of each state tensor that earlier nodes have changed.
     updated: HashMap<String, Value>,
+    /// What several nodes would each compute alike, under a description of all that it depends on.
+    shared: HashMap<String, Value>,
 }
 
 impl<'a> Lowering<'a> {
@@ -191,6 +193,7 @@ impl<'a> Lowering<'a> {
             mode,
             nodes_done: 0,
             updated: HashMap::new(),
+            shared: HashMap::new(),
         }
     }
 

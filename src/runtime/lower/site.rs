@@ -73,6 +73,21 @@ impl<'a, 'l> Site<'a, 'l> {
             .collect()
     }
 
+    /// What `make` gives, or gave an earlier node with the same `description`. It may read no
+    /// attribute or input of the node.
+    pub fn shared(
+        &mut self,
+        description: String,
+        make: impl FnOnce(&mut Builder) -> Result<Value>,
+    ) -> Result<Value> {
+        if let Some(&value) = self.lowering.shared.get(&description) {
+            return Ok(value);
+        }
+        let value = make(self)?;
+        self.lowering.shared.insert(description, value);
+        Ok(value)
+    }
+
     pub fn output_count(&self) -> usize {
         self.outputs.len()
     }

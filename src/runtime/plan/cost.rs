@@ -61,6 +61,9 @@ impl Step {
         if let Primitive::Gather { .. } = self.primitive {
             sizes[0] = sizes[0].min(sizes[2]);
         }
+        if self.is_in_place() {
+            (sizes[0], sizes[3]) = (0, sizes[2]);
+        }
         sizes.iter().sum()
     }
 

@@ -87,6 +87,7 @@ impl Pass<'_> {
             }
             // Joining the heads, which nearly always follows, is then no copy.
             Primitive::Attention(_) if row_major.len() == 4 && !is_result => vec![0, 2, 1, 3],
+            Primitive::Attention(_) if row_major.len() == 5 && !is_result => vec![0, 3, 1, 2, 4],
             _ if primitive.slides_a_window() => CHANNELS_LAST.to_vec(),
             _ => row_major,
         };

@@ -15,6 +15,7 @@
 //! | `Attention` | any, with a bias that is dense along its rows | dense along its rows |
 //! | convolution and pooling | channels-last, with a row-major bias; constant weights may be any | channels-last |
 //! | `MaxPool` | | without winners that nothing reads |
+//! | `Scatter` | row-major | may be [the table itself](Step::is_in_place) |
 //! | `Concat` | any | any order |
 //! | `Exchange` | row-major, and no constants | |
 //! | the rest | row-major | |
@@ -131,6 +132,11 @@ impl Step {
     fn copy(from: Operand, to: Operand, node: Arc<str>) -> Self {
         let primitive = Primitive::copy(from.dtype);
         Self { primitive, inputs: vec![from], outputs: vec![to], node }
+    }
+
+    /// Whether it is a scatter that changes its table where that lies.
+    pub fn is_in_place(&self) -> bool {
+        matches!(self.primitive, Primitive::Scatter(_)) && self.inputs[0] == self.outputs[0]
     }
 
     pub fn operands(&self) -> impl Iterator<Item = &Operand> {

@@ -73,7 +73,7 @@ fn is_quantized(program: &Program, producers: &[usize], value: Value) -> bool {
         )
     });
     steps.into_iter().flatten().any(|it| {
-        matches!(&program.instructions[it].op, Op::Constant(it) if it.coded().is_some() || matches!(it.dtype(), DType::I8 | DType::U8))
+        matches!(&program.instructions[it].op, Op::Constant(it) if it.is_quantized() || matches!(it.dtype(), DType::I8 | DType::U8))
     })
 }
 

@@ -27,13 +27,22 @@ pub fn write_back(plan: &mut Plan, updates: Vec<(String, Operand)>) {
         let in_place = writer.get(&new.buffer).is_some_and(|&index| {
             let step = &plan.steps[index];
             let mut reads = step.inputs.iter().filter(|input| Some(input.buffer) == old);
-            let elementwise = matches!(step.primitive, Primitive::Map(_));
+            let may_overwrite = match step.primitive {
+                Primitive::Map(_) => true,
+                Primitive::Scatter(_) => step.inputs[1..].iter().all(|it| Some(it.buffer) != old),
+                _ => false,
+            };
             step.outputs.contains(&new)
                 && old.and_then(|old| last_reader.get(&old)).is_none_or(|&last| last <= index)
-                && reads.all(|input| elementwise && input.layout == whole)
+                && reads.all(|input| may_overwrite && input.layout == whole)
         });
         if in_place && plan.is_in_arena(new.buffer) && !returned.contains(&new.buffer) {
             plan.buffers[new.buffer.0] = Buffer::Stored(name);
+            let step = &mut plan.steps[writer[&new.buffer]];
+            if matches!(step.primitive, Primitive::Scatter(_)) && Some(step.inputs[0].buffer) == old
+            {
+                step.inputs[0] = new;
+            }
         } else {
             let target = plan.add_buffer(Buffer::Stored(name.clone()), new.dtype, whole);
             plan.steps.push(Step::copy(new, target, name.into()));

@@ -106,12 +106,12 @@ impl<'a> Segment<'a> {
         let (inputs, watched) =
             runner.sightings.as_ref().map(|_| products(&lowering.b)).unwrap_or_default();
         values.extend(inputs);
-        it.work = Some(Work {
-            executable: session.compile(lowering.finish(&values)?)?,
-            outputs,
-            constants,
-            watched,
-        });
+        let program = lowering.finish(&values)?;
+        // At inference, only a cache is stored.
+        for (name, value) in &program.updates {
+            session.reserve(name, program.type_of(*value))?;
+        }
+        it.work = Some(Work { executable: session.compile(program)?, outputs, constants, watched });
         session.planning += start.elapsed();
         Ok(it)
     }

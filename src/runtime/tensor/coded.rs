@@ -7,17 +7,19 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use bytes::Bytes;
+use half::f16;
 
 use super::code::{Code, read_bits};
-use super::{DType, Layout, Scheme, Tensor, mapping};
+use super::convert::{RUN, to_f32};
+use super::{DType, Layout, Packing, Scheme, Tensor, mapping};
 
 pub struct Coded {
     pub code: Code,
-    codes: Bytes,
-    bits: usize,
+    pub(super) codes: Bytes,
+    pub(super) bits: usize,
     /// Of each code, if those have at most 8 bits.
     pub levels: Vec<f32>,
-    scales: Vec<f32>,
+    pub(super) scales: Scales,
     /// None, one for all, or one for each scale.
     zero_points: Vec<i32>,
     shape: Vec<usize>,
@@ -32,19 +34,18 @@ pub struct Coded {
     decoded: [OnceLock<Bytes>; DType::ALL.len()],
 }
 
-/// Where an element's code and scale are, or how far they are from another's.
-#[derive(Clone, Copy, Default)]
-struct Place {
-    code: usize,
-    scale: usize,
+pub enum Scales {
+    Floats(Vec<f32>),
+    /// As a file holds f16, which may be mapped.
+    Halves(Bytes),
+    /// They lie among the codes.
+    Packed(&'static Packing),
 }
 
-/// A view of coded weights as the right factor of a product.
-pub struct CodedMatrix<'a> {
-    pub coded: &'a Coded,
-    /// From the top of a column.
-    rows: Vec<Place>,
-    columns: Vec<Place>,
+impl From<Vec<f32>> for Scales {
+    fn from(scales: Vec<f32>) -> Self {
+        Self::Floats(scales)
+    }
 }
 
 impl Coded {
@@ -53,7 +54,7 @@ impl Coded {
         (code, codes): (Code, Bytes),
         shape: &[usize],
         scheme: &Scheme,
-        (scales, zero_points): (Vec<f32>, Vec<i32>),
+        (scales, zero_points): (impl Into<Scales>, Vec<i32>),
     ) -> Self {
         let (tile, grid) = scheme.grid(shape);
         let is_nf4 = matches!(scheme, Scheme::Nf4 { .. });
@@ -67,7 +68,7 @@ impl Coded {
             codes,
             bits: code.bits(),
             levels,
-            scales,
+            scales: scales.into(),
             zero_points,
             shape: shape.into(),
             tile,
@@ -78,8 +79,39 @@ impl Coded {
         }
     }
 
+    /// The last axis of `shape` must be whole blocks, and `blocks` as many as it needs.
+    pub fn packed(packing: &'static Packing, blocks: Bytes, shape: &[usize]) -> Self {
+        let scheme = Scheme::Block { axis: shape.len() - 1, size: packing.group };
+        let scales = (Scales::Packed(packing), Vec::new());
+        Self { rounds_inputs: true, ..Self::new((packing.code, blocks), shape, &scheme, scales) }
+    }
+
     pub fn size_bytes(&self) -> usize {
-        self.codes.len() + size_of_val(&self.scales[..]) + size_of_val(&self.zero_points[..])
+        let scales = match &self.scales {
+            Scales::Floats(it) => size_of_val(&it[..]),
+            Scales::Halves(it) => it.len(),
+            Scales::Packed(_) => 0,
+        };
+        self.codes.len() + scales + size_of_val(&self.zero_points[..])
+    }
+
+    fn is_unscaled(&self) -> bool {
+        matches!(&self.scales, Scales::Floats(it) if *it == [1.0]) && self.zero_points.is_empty()
+    }
+
+    /// The codes with their type, if they are plain f16 or bf16.
+    pub fn halves(&self) -> Option<(DType, &Bytes)> {
+        let is_half = matches!(self.code, Code::Plain(DType::F16 | DType::BF16));
+        (is_half && self.is_unscaled()).then(|| (self.code.dtype(), &self.codes))
+    }
+
+    /// Not for scales that are packed.
+    pub(super) fn scale(&self, which: usize) -> f32 {
+        match &self.scales {
+            Scales::Floats(it) => it[which],
+            Scales::Halves(it) => f16::from_le_bytes(it.as_chunks().0[which]).to_f32(),
+            Scales::Packed(_) => unreachable!("those are read with their blocks"),
+        }
     }
 
     pub fn shape(&self) -> &[usize] {
@@ -88,8 +120,7 @@ impl Coded {
 
     /// The codes, if they stand for themselves.
     pub fn unscaled(&self) -> Option<(Code, Bytes)> {
-        (self.scales == [1.0] && self.zero_points.is_empty())
-            .then(|| (self.code, self.codes.clone()))
+        (self.is_unscaled() && self.bits <= 8).then(|| (self.code, self.codes.clone()))
     }
 
     /// Whether its levels, less any zero point, are integers that integer kernels take.
@@ -108,13 +139,14 @@ impl Coded {
         self.zero_point(0) == zero && self.zero_points.iter().all(|&it| it == zero)
     }
 
-    fn zero_point(&self, scale: usize) -> i32 {
+    pub(super) fn zero_point(&self, scale: usize) -> i32 {
         self.zero_points.get(scale).or(self.zero_points.first()).copied().unwrap_or(0)
     }
 
     /// The same codes, with the scales of each index of the first axis multiplied by its gain.
     pub fn with_gains(&self, gains: &[f32]) -> Option<Self> {
-        (self.shape.first() == Some(&gains.len())).then_some(())?;
+        let is_apart = !matches!(self.scales, Scales::Packed(_));
+        (is_apart && self.shape.first() == Some(&gains.len())).then_some(())?;
         let (mut tile, mut counts) = (self.tile.clone(), self.grid.shape.clone());
         (tile[0], counts[0]) = (1, gains.len());
         let within = self.grid.sliced(0, 0, 1);
@@ -125,7 +157,7 @@ impl Coded {
         Some(Self {
             codes: self.codes.clone(),
             levels: self.levels.clone(),
-            scales: every().map(|(index, at)| self.scales[at] * gains[index]).collect(),
+            scales: Vec::from_iter(every().map(|(index, at)| self.scale(at) * gains[index])).into(),
             zero_points: every().map(|(_, at)| self.zero_point(at)).collect(),
             shape: self.shape.clone(),
             tile,
@@ -136,7 +168,7 @@ impl Coded {
     }
 
     /// The element `number`'s scale, and how many elements from it on share that one.
-    fn block_at(&self, mut number: usize) -> (usize, usize) {
+    pub(super) fn block_at(&self, mut number: usize) -> (usize, usize) {
         let (mut which, mut length) = (0, None);
         for axis in (0..self.shape.len()).rev() {
             let (index, tile) = (number % self.shape[axis], self.tile[axis]);
@@ -149,12 +181,18 @@ impl Coded {
 
     /// Fills `values` with the elements from the `start`th on, in row-major order.
     pub fn decode(&self, mut start: usize, mut values: &mut [f32]) {
-        let bits = self.bits;
+        let (bits, numbers) = (self.bits, start..start + values.len());
+        if let Scales::Packed(packing) = self.scales {
+            return values.copy_from_slice(&packing.values(&self.codes, numbers));
+        }
+        if let Some((dtype, bytes)) = self.halves() {
+            return values.copy_from_slice(&to_f32(&bytes[2 * start..2 * numbers.end], dtype));
+        }
         while !values.is_empty() {
             let (which, length) = self.block_at(start);
             let run;
             (run, values) = values.split_at_mut(length.min(values.len()));
-            let (zero, scale) = (f64::from(self.zero_point(which)), self.scales[which]);
+            let (zero, scale) = (f64::from(self.zero_point(which)), self.scale(which));
             let scaled = |level: f64| (level - zero) as f32 * scale;
             if bits <= 8 {
                 for (value, at) in run.iter_mut().zip(start..) {
@@ -172,7 +210,9 @@ impl Coded {
 
     pub fn values(&self, numbers: Range<usize>) -> Tensor {
         let mut values = vec![0.0; numbers.len()];
-        self.decode(numbers.start, &mut values);
+        for (run, start) in values.chunks_mut(RUN).zip(numbers.clone().step_by(RUN)) {
+            self.decode(start, run);
+        }
         Tensor::new(&[numbers.len()], values)
     }
 
@@ -187,65 +227,8 @@ impl Coded {
     /// Gives the codes' pages back, if they are mapped.
     pub fn release(&self) {
         mapping::release(&self.codes);
-    }
-
-    /// The first axis of `layout` runs along the columns and the others down the rows. `None` if the
-    /// view mixes the two within one stored axis, or if the codes are wider than a byte.
-    pub fn matrix(&self, layout: &Layout) -> Option<CodedMatrix<'_>> {
-        (self.bits <= 8 && layout.count() > 0).then_some(())?;
-        let strides = Layout::row_major(&self.shape).strides;
-        let places = |part: Layout| {
-            let mut varied = 0_u32;
-            let places = part.positions().map(|code| {
-                for (axis, (stride, size)) in strides.iter().zip(&self.shape).enumerate() {
-                    let moves = code / stride % size != layout.offset / stride % size;
-                    varied |= u32::from(moves) << axis;
-                }
-                Place { code, scale: self.block_at(code).0 }
-            });
-            (Vec::from_iter(places), varied)
-        };
-        let across = (1..layout.shape.len()).fold(layout.clone(), |it, axis| it.sliced(axis, 0, 1));
-        let ((mut rows, down), (columns, across)) =
-            (places(layout.sliced(0, 0, 1)), places(across));
-        let top = rows[0];
-        for row in &mut rows {
-            *row = Place { code: row.code - top.code, scale: row.scale.wrapping_sub(top.scale) };
+        if let Scales::Halves(scales) = &self.scales {
+            mapping::release(scales);
         }
-        (down & across == 0).then_some(CodedMatrix { coded: self, rows, columns })
-    }
-}
-
-impl CodedMatrix<'_> {
-    pub fn shape(&self) -> [usize; 2] {
-        [self.rows.len(), self.columns.len()]
-    }
-
-    /// The runs of rows that share their scales.
-    pub fn blocks(&self) -> Vec<Range<usize>> {
-        let mut end = 0;
-        let runs = self.rows.chunk_by(|a, b| a.scale == b.scale).map(|run| {
-            end += run.len();
-            end - run.len()..end
-        });
-        runs.collect()
-    }
-
-    #[inline]
-    pub fn code(&self, row: usize, column: usize) -> u8 {
-        let (Coded { codes, bits, .. }, at) =
-            (self.coded, self.rows[row].code + self.columns[column].code);
-        match bits {
-            8 => codes[at],
-            4 => codes[at / 2] >> (at % 2 * 4) & 15,
-            _ => read_bits(codes, at * bits, *bits),
-        }
-    }
-
-    /// With the zero point.
-    #[inline]
-    pub fn scale(&self, row: usize, column: usize) -> (f32, i32) {
-        let which = self.columns[column].scale.wrapping_add(self.rows[row].scale);
-        (self.coded.scales[which], self.coded.zero_point(which))
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Code, Coded, DType, Layout, Tensor, mapping};
+use super::{Code, Coded, DType, Layout, Scales, Tensor, mapping};
 
 /// Elements, and a multiple of 8, so that each piece starts on a byte.
 const PIECE: usize = 1 << 18;
@@ -151,9 +151,13 @@ impl Encoding {
     /// Likewise. The codes must be real numbers of at most 32 bits.
     pub fn coded(&self, shape: &[usize], encoded: Encoded) -> Result<Coded> {
         let (scheme, scales) = match &self.scaling {
-            None => (&Scheme::Tensor, vec![1.0]),
+            None => (&Scheme::Tensor, Scales::Floats(vec![1.0])),
+            Some(Scaling { scheme, scale: Code::Plain(DType::F16), .. }) => {
+                (scheme, Scales::Halves(encoded.scales))
+            }
             Some(Scaling { scheme, scale, .. }) => {
-                (scheme, scale.decode(&[scheme.scale_count(shape)], encoded.scales)?.to_vec())
+                let scales = scale.decode(&[scheme.scale_count(shape)], encoded.scales)?;
+                (scheme, Scales::Floats(scales.to_vec()))
             }
         };
         let zero_points = bytemuck::pod_collect_to_vec(&encoded.zero_points);

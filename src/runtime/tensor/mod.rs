@@ -2,12 +2,14 @@
 
 mod code;
 mod coded;
+mod coded_matrix;
 pub mod convert;
 mod dtype;
 mod encoding;
 pub mod float8;
 mod layout;
 pub mod mapping;
+mod packing;
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,11 +18,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
 pub use code::{Code, copy_bits, read_bits};
-pub use coded::{Coded, CodedMatrix};
+pub use coded::{Coded, Scales};
+pub use coded_matrix::{CodedColumn, CodedMatrix};
 pub(crate) use dtype::with_element;
 pub use dtype::{DType, Element, Scalar};
 pub use encoding::{Encoded, Encoding, Scaling, Scheme};
 pub use layout::{Layout, broadcast_shapes, coalesce};
+pub use packing::{Packing, Unpacked};
 
 pub const MAX_RANK: usize = 16;
 /// The most elements in one tensor. No size computed from a shape within it can overflow.
@@ -104,7 +108,12 @@ impl Tensor {
         if let Storage::Coded(coded) = &self.storage { Some(coded) } else { None }
     }
 
-    /// Likewise, if it is all of them in their own order.
+    /// Whether it is stored in codes of at most a byte, and not just in a narrower float.
+    pub fn is_quantized(&self) -> bool {
+        self.coded().is_some_and(|it| it.halves().is_none())
+    }
+
+    /// Its codes, if it is all of them in their own order.
     pub fn whole_coded(&self) -> Option<&Arc<Coded>> {
         let is_whole = |it: &&Arc<Coded>| it.shape().iter().product::<usize>() == self.count();
         self.coded().filter(is_whole).filter(|_| self.layout.is_row_major())
@@ -175,13 +184,17 @@ impl Tensor {
         self.count() * self.dtype.size_bytes()
     }
 
-    /// The same storage under a layout derived from this tensor's.
-    pub fn view(&self, layout: Layout) -> Self {
-        let stored = match &self.storage {
+    /// The elements of its storage, in this view or not.
+    pub fn stored_count(&self) -> usize {
+        match &self.storage {
             Storage::Plain(bytes) => bytes.len() / self.dtype.size_bytes(),
             Storage::Coded(coded) => coded.shape().iter().product(),
-        };
-        assert!(layout.extent() <= stored);
+        }
+    }
+
+    /// The same storage under a layout derived from this tensor's.
+    pub fn view(&self, layout: Layout) -> Self {
+        assert!(layout.extent() <= self.stored_count());
         Self { layout, storage: self.storage.clone(), ..*self }
     }
 

@@ -54,7 +54,8 @@ impl Kind {
             draws(count, 2, 2).map(|it| [-0.5, 0.25][it as usize] / (1 << code.bits()) as f32);
         let zeros = draws(if self.has_zero_points { count } else { 0 }, 1 << code.bits(), 3);
         let levels = code.levels();
-        let parameters = (scales.collect(), zeros.map(|it| levels[it as usize] as i32).collect());
+        let parameters =
+            (Vec::from_iter(scales), zeros.map(|it| levels[it as usize] as i32).collect());
         let mut coded = Coded::new((code, codes), shape, &scheme, parameters);
         coded.rounds_inputs = rounds_inputs;
         Tensor::from_codes(DType::F32, coded)

@@ -76,6 +76,9 @@ impl Start<'_> {
         self.check_flags(source)?;
         let (mut model, wanted, probe) = match source {
             Source::Pictures(pictures) => self.for_pictures(pictures)?,
+            Source::Table(sheet) if self.own_card().is_some_and(|it| it.language.is_some()) => {
+                self.for_sentences(sheet)?
+            }
             Source::Table(sheet) => self.for_table(sheet)?,
             Source::Text(bytes) => self.for_text(bytes)?,
             Source::Tensors(tensors) => self.for_tensors(tensors)?,
@@ -235,6 +238,12 @@ impl Start<'_> {
                 (*count, scores >= *count || (scores, *count) == (1, 2))
             }
         };
+        if let (Wanted::Classes(_), true) = (&wanted, head::is_missing(model)) {
+            let fresh = head::add(model, [scores, count], self.seed)?;
+            self.listener
+                .note(format!("It gets a last layer, with {count} outputs: {}", some_of(&fresh)));
+            return Ok(fresh);
+        }
         if fits || scores == 0 {
             return Ok(Vec::new());
         }

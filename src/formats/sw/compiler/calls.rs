@@ -53,7 +53,14 @@ impl Compiler {
                     self.call_graph(frame, module, graph, &arguments, round)
                 }
                 Callee::Operation(operation) => {
-                    let owner = owner(frame, owners_before, round);
+                    let mut arguments = arguments.clone();
+                    let given = arguments
+                        .options
+                        .get_with("scope", |it: String| scope(frame, &it, round.or(frame.round)))?;
+                    let owner = given.map_or_else(
+                        || owner(frame, owners_before, round),
+                        |it| it[..it.len() - 1].into(),
+                    );
                     let site = Site::new(&mut self.b, &arguments, &owner);
                     let (value, owns_parameters) = site.apply(&call.name.text, operation)?;
                     frame.owners = owners_before + usize::from(owns_parameters);
@@ -117,7 +124,10 @@ fn resolve<'a>(mut module: &'a Module, call: &Call) -> Result<Callee<'a>> {
         module = import.as_ref().map_err(repeated)?;
     }
     let name = &call.name.text;
-    let built_in = || operations::all().filter(|_| call.path.is_empty());
+    let is_free = |name: &str| {
+        !(operations::GIVING_WAY.contains(&name) && module.syntax.graphs.contains_key(name))
+    };
+    let built_in = || operations::all().filter(|it| call.path.is_empty() && is_free(it.0));
     if let Some((_, operation)) = built_in().find(|(known, _)| known == name) {
         return Ok(Callee::Operation(operation));
     }

@@ -52,7 +52,8 @@ impl Compiler {
     fn named(&mut self, frame: &mut Frame, name: &str) -> Result<Value> {
         frame.read.insert(name.into());
         let outer = || self.entry_sizes.get(name).cloned().map(Value::from);
-        if let Some(value) = frame.look_up(name).or_else(outer) {
+        let round = frame.round.filter(|_| name == "round").map(|it| Value::Int(it as i64));
+        if let Some(value) = frame.look_up(name).or_else(outer).or(round) {
             return Ok(value);
         }
         let Some(graph) = frame.graph else { return Ok(Value::String(name.into())) };

@@ -6,11 +6,11 @@ mod expressions;
 mod statements;
 mod types;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 
-use super::builder::Builder;
+use super::builder::{Builder, Parameter};
 use super::limits::{MAX_NODES, MAX_STEPS};
 use super::module::Module;
 use super::options::Options;
@@ -18,7 +18,7 @@ use super::place::{At, Warnings};
 use super::size::Size;
 use super::syntax::{Expression, Field, GraphDefinition, Name};
 use super::value::Value;
-use crate::runtime::graph::{Dim, Graph, NamedTensors, ValueInfo};
+use crate::runtime::graph::{Dim, Graph, ValueInfo};
 
 #[derive(Default)]
 pub struct Compiler {
@@ -104,19 +104,29 @@ impl Compiler {
         Self { warnings, ..Self::default() }
     }
 
+    /// No memory goes to the parameters, so they may be of any size.
+    pub fn for_outline() -> Self {
+        let mut it = Self::default();
+        it.b.is_outline = true;
+        it
+    }
+
     pub fn compile(
         &mut self,
         module: &Module,
         entry: &GraphDefinition,
         input_shapes: &[Vec<Dim>],
-        seed: u64,
-    ) -> Result<(Graph, NamedTensors)> {
+    ) -> Result<(Graph, BTreeMap<String, Parameter>)> {
         let mut frame = Frame::new(module, Some(entry));
         let inputs = self.entry_inputs(&mut frame, entry, input_shapes)?;
         self.entry_sizes = frame.sizes.clone();
         let mut graph = Graph { name: entry.name.text.clone(), inputs, ..Graph::default() };
         let mut named = HashSet::new();
-        for (Name { text, place }, value) in self.run(&mut frame, entry)? {
+        let mut outputs = self.run(&mut frame, entry)?;
+        if outputs.iter().any(|it| it.1 != Value::Null) {
+            outputs.retain(|it| it.1 != Value::Null);
+        }
+        for (Name { text, place }, value) in outputs {
             if !named.insert(text.clone()) {
                 return Err(place.error(format_args!("two outputs are named `{text}`")));
             }
@@ -127,8 +137,8 @@ impl Compiler {
             let message = format!("the graph `{name}` is never called, so it is not checked");
             self.warnings.add(&unused.name.place, message);
         }
-        let tensors = std::mem::take(&mut self.b).finish(&mut graph, seed);
-        Ok((graph, tensors))
+        let parameters = std::mem::take(&mut self.b).finish(&mut graph);
+        Ok((graph, parameters))
     }
 
     /// Counts work, since a few lines of calls and `repeat` can ask for any amount of it.

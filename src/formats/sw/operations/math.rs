@@ -28,6 +28,16 @@ pub const TABLE: Table = &[
     (&["softmax"], softmax),
     (&["sum"], |site| site.next("x").and_then(|x| reduce(site, "ReduceSum", &x))),
     (&["mean"], |site| site.floats("x").and_then(|x| reduce(site, "ReduceMean", &x))),
+    (&["max"], |site| site.floats("x").and_then(|x| reduce(site, "ReduceMax", &x))),
+    (&["global_avgpool"], |site| {
+        let x = site.floats("x")?;
+        ensure!(
+            x.rank() > 2,
+            "`x` must be [batch, channels, ...] with three axes or more, but is {x}"
+        );
+        let shape = [&x.shape[..2], &vec![1.into(); x.rank() - 2]].concat();
+        Ok(Value::Tensor(site.b.node("GlobalAveragePool", &[&x], &[], x.dtype, &shape)))
+    }),
     (&["cross_entropy", "cross_entropy_loss"], cross_entropy),
     (&["mse_loss"], mse_loss),
 ];

@@ -1,6 +1,9 @@
 //! The built-in operations. Each checks its arguments and writes itself in ONNX's operators.
 
+mod activation;
 mod attention;
+mod constants;
+mod heads;
 mod layers;
 mod math;
 mod norms;
@@ -25,6 +28,20 @@ pub type Operation = fn(&mut Site) -> Result<Value>;
 /// Operations, each with all of its names.
 type Table = &'static [(&'static [&'static str], Operation)];
 
+/// A program's own graph of one of these names is the one that it calls.
+pub const GIVING_WAY: [&str; 10] = [
+    "activation",
+    "attention",
+    "broadcast",
+    "contains",
+    "global_avgpool",
+    "item",
+    "length",
+    "max",
+    "rotary",
+    "slice",
+];
+
 /// Every operation under each of its names.
 pub fn all() -> impl Iterator<Item = (&'static str, Operation)> {
     let tables = [
@@ -35,6 +52,9 @@ pub fn all() -> impl Iterator<Item = (&'static str, Operation)> {
         norms::TABLE,
         recurrent::TABLE,
         attention::TABLE,
+        heads::TABLE,
+        activation::TABLE,
+        constants::TABLE,
         onnx::TABLE,
     ];
     let rows = tables.into_iter().flatten();

@@ -16,6 +16,8 @@ pub const TABLE: Table = &[
     (&["flatten"], flatten),
     (&["reshape"], reshape),
     (&["concat", "cat"], concat),
+    (&["slice"], slice),
+    (&["broadcast"], broadcast),
     (&["range"], range),
     (&["embedding", "Embedding"], embedding),
 ];
@@ -50,13 +52,21 @@ impl Builder {
         });
         let sizes = match codes.collect::<Option<Vec<i64>>>() {
             Some(codes) => self.ints(&codes),
-            None => {
-                let scalars: Vec<Operand> = shape.iter().map(|size| self.size(size)).collect();
-                let parts: Vec<Operand> = scalars.iter().map(|it| self.append_axis(it)).collect();
-                self.concat(&parts, 0, &[shape.len().into()])
-            }
+            None => self.sizes(shape),
         };
         self.node("Reshape", &[x, &sizes], &[], x.dtype, shape)
+    }
+
+    /// The i64 vector that holds `shape`.
+    fn sizes(&mut self, shape: &[Size]) -> Operand {
+        let scalars: Vec<Operand> = shape.iter().map(|size| self.size(size)).collect();
+        let parts: Vec<Operand> = scalars.iter().map(|it| self.append_axis(it)).collect();
+        self.concat(&parts, 0, &[shape.len().into()])
+    }
+
+    pub(super) fn expand(&mut self, x: &Operand, shape: &[Size]) -> Operand {
+        let sizes = self.sizes(shape);
+        self.node("Expand", &[x, &sizes], &[], x.dtype, shape)
     }
 
     fn concat(&mut self, parts: &[Operand], axis: usize, shape: &[Size]) -> Operand {
@@ -153,6 +163,31 @@ fn concat(site: &mut Site) -> Result<Value> {
         shape[axis] = site.b.resize(&shape[axis], "+", part.shape[axis].clone().into())?;
     }
     Ok(Value::Tensor(site.b.concat(&parts, axis, &shape)))
+}
+
+fn slice(site: &mut Site) -> Result<Value> {
+    let x: Operand = site.next("x")?;
+    let (axis, start): (_, usize) = (site.axis(&x, -1)?, site.options.get("start")?.unwrap_or(0));
+    let size = site.options.count("size")?.context("the option `size` is missing")?;
+    let (end, mut shape) = (start.saturating_add(size), x.shape.clone());
+    let refusal = format!("{x} has no {size} places from {start} along axis {axis}");
+    ensure!(end <= shape[axis].fixed().unwrap_or(MAX_RANGE), "{refusal}");
+    if end > shape[axis].factor {
+        let [needed, found] = [&end.into(), &shape[axis]].map(|it| site.b.size(it));
+        let fits = site.b.elementwise("<=", &needed, &found)?;
+        site.b.assert(&fits, refusal);
+    }
+    shape[axis] = size.into();
+    let [start, end, axis] = [start, end, axis].map(|it| site.b.ints(&[it as i64]));
+    Ok(Value::Tensor(site.b.node("Slice", &[&x, &start, &end, &axis], &[], x.dtype, &shape)))
+}
+
+fn broadcast(site: &mut Site) -> Result<Value> {
+    let (x, shape): (Operand, Option<Vec<Size>>) = (site.next("x")?, site.options.get("shape")?);
+    let shape = shape.filter(|it| !it.is_empty()).context("the option `shape` is missing")?;
+    check_limits(&shape)?;
+    let shape = site.b.broadcast(&x.shape, &shape)?;
+    Ok(Value::Tensor(site.b.expand(&x, &shape)))
 }
 
 fn range(site: &mut Site) -> Result<Value> {

@@ -5,6 +5,7 @@
 
 mod depthwise;
 mod panels;
+mod row;
 mod sink;
 mod staging;
 mod tile;
@@ -13,6 +14,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use panels::Panels;
+use row::Row;
 use sink::Sink;
 use staging::Source;
 use tile::{Left, Multiplier};
@@ -60,7 +62,10 @@ pub fn kernel<I: Isa>(
     let panels = Panels::new(multiplier, &geometry, (weights, &matrix), workshop)?;
     let patch = geometry.patch();
     let depth = panels.quads.iter().map(|quad| patch[quad.start]).collect();
-    Ok(Box::new(Product { multiplier, geometry, product, types, panels, depth }))
+    let is_one_row = matches!(product.input, Activations::Rows { .. })
+        && geometry.all_places() == 1
+        && Row::suits(&panels);
+    Ok(Box::new(Product { multiplier, geometry, product, types, panels, depth, is_one_row }))
 }
 
 #[derive(Clone, Copy)]
@@ -78,9 +83,35 @@ struct Product<I> {
     panels: Panels,
     /// The offset of each quad from the corner of its patch.
     depth: Vec<u32>,
+    is_one_row: bool,
 }
 
 impl<I: Isa> Product<I> {
+    fn multiply_row(
+        &self,
+        source: &Source,
+        columns: Range<usize>,
+        sink: &Sink,
+        scratch: &mut Scratch,
+    ) {
+        let (g, panels, affine) = (&self.geometry, &self.panels, source.affine(0));
+        let [quads, starts, scales] =
+            scratch.areas([panels.quads.len(), panels.pieces.len(), panels.pieces.len()]);
+        source.stage(
+            self.multiplier.isa,
+            g,
+            0..1,
+            affine,
+            (bytemuck::cast_slice_mut(quads), scales),
+        );
+        let [quads, starts] = [quads, starts].map(bytemuck::cast_slice_mut);
+        let row = Row::new(panels, quads, starts, scales);
+        for column in columns.step_by(panels.width) {
+            let sink = sink.at(0, column, panels.width.min(g.filters - column), affine);
+            row.multiply(self.multiplier, panels, column, &sink);
+        }
+    }
+
     /// `columns` are counted within a group, and `places` share `affine`.
     fn multiply(
         &self,
@@ -151,6 +182,9 @@ impl<I: Isa> Kernel for Product<I> {
         let together = if self.product.input == Activations::Images { all / g.batch } else { all };
         team.run(parts, |part, scratch| {
             let [mut places, columns] = region(all, shape, ENOUGH_ROWS, part, parts);
+            if self.is_one_row {
+                return self.multiply_row(&source, columns, &sink, scratch);
+            }
             while !places.is_empty() {
                 let end = places.end.min((places.start + 1).next_multiple_of(together));
                 let affine = source.affine(places.start / together);

@@ -16,7 +16,7 @@ use crate::runtime::cpu::conv::Geometry;
 use crate::runtime::cpu::isa::Isa;
 use crate::runtime::cpu::memory::Block;
 use crate::runtime::cpu::product::strip_width;
-use crate::runtime::tensor::{CodedMatrix, Tensor};
+use crate::runtime::tensor::{CodedColumn, CodedMatrix, Tensor};
 
 /// As much as a panel of floats takes.
 const PANEL_WORDS: usize = 6 << 10;
@@ -27,7 +27,7 @@ pub struct Piece {
     /// Of the weights' blocks.
     pub block: usize,
     /// Where its words start in a strip: the codes, the scales, and then as the fields say.
-    start: usize,
+    pub start: usize,
 }
 
 pub struct Panels {
@@ -40,9 +40,9 @@ pub struct Panels {
     /// Whether some quad reads bytes that are not its own.
     pub overruns: bool,
     /// Each byte then has a code of one quad and of the next. Otherwise the sums of the codes are kept.
-    has_nibbles: bool,
+    pub has_nibbles: bool,
     /// Whether a zero point for each column is kept.
-    has_zeros: bool,
+    pub has_zeros: bool,
     /// Whether signed bytes cannot hold the weights, so that tiles must take the zero points off.
     pub has_offsets: bool,
     strips: usize,
@@ -172,34 +172,46 @@ impl Panels {
         let origin = coded.lowest_level() + if self.has_nibbles { 0 } else { 128 };
         let mut bytes = [0; 256];
         bytes.iter_mut().zip(&coded.levels).for_each(|(to, &it)| *to = (it as i32 - origin) as u8);
-        for Piece { quads, start, .. } in &self.pieces {
-            let (quads, strip) = (&self.quads[quads.clone()], &mut strip[*start..]);
-            let (codes, rest) =
-                strip.split_at_mut((quads.len() >> u8::from(self.has_nibbles)) * width);
-            for (lane, column) in columns.clone().enumerate() {
-                let (scale, zero) = matrix.scale(quads[0].start, column);
-                let (zero, mut total) = (zero - origin, 0_i32);
-                for (index, rows) in quads.iter().enumerate() {
-                    let mut quad = [if self.has_nibbles { zero as u8 } else { 0 }; 4];
-                    for (byte, row) in quad.iter_mut().zip(rows.clone()) {
-                        *byte = bytes[usize::from(matrix.code(row, column))];
-                        total += i32::from(*byte as i8);
-                    }
-                    let quad = u32::from_le_bytes(quad);
-                    match self.has_nibbles {
-                        true => codes[index / 2 * width + lane] |= quad << (index % 2 * 4),
-                        false => codes[index * width + lane] = quad,
-                    }
+        let mut column = CodedColumn::default();
+        for (lane, index) in columns.enumerate() {
+            matrix.read(index, &mut column);
+            column.codes.iter_mut().for_each(|it| *it = bytes[usize::from(*it)]);
+            for Piece { quads, start, block } in &self.pieces {
+                let (quads, strip) = (&self.quads[quads.clone()], &mut strip[*start..]);
+                let (codes, rest) =
+                    strip.split_at_mut((quads.len() >> u8::from(self.has_nibbles)) * width);
+                let (scale, zero) = column.scales[*block];
+                let zero = zero - origin;
+                let quad = |rows: &Range<usize>| {
+                    let own = &column.codes[rows.clone()];
+                    u32::from_le_bytes(own.try_into().unwrap_or_else(|_| {
+                        let mut quad = [if self.has_nibbles { zero as u8 } else { 0 }; 4];
+                        quad[..own.len()].copy_from_slice(own);
+                        quad
+                    }))
+                };
+                let words = codes[lane..].iter_mut().step_by(width);
+                if self.has_nibbles {
+                    let pairs = words.zip(quads.as_chunks().0);
+                    pairs.for_each(|(word, [low, high])| *word = quad(low) | quad(high) << 4);
+                } else {
+                    words.zip(quads).for_each(|(word, rows)| *word = quad(rows));
+                    let own = &column.codes[quads[0].start..quads[quads.len() - 1].end];
+                    let total: i32 = own.iter().map(|&it| i32::from(it as i8)).sum();
+                    rest[(1 + usize::from(self.has_zeros)) * width + lane] = total as u32;
                 }
                 rest[lane] = scale.to_bits();
                 if self.has_zeros {
                     rest[width + lane] = zero as u32;
                 }
-                if !self.has_nibbles {
-                    rest[(1 + usize::from(self.has_zeros)) * width + lane] = total as u32;
-                }
             }
         }
+    }
+
+    /// The words of the strip that starts at `column` of `group`, and of all that follow it.
+    pub fn strip(&self, group: usize, column: usize) -> &[u32] {
+        let all: &[u32] = bytemuck::cast_slice(self.words.as_ref().map_or(&[], |it| it.floats()));
+        &all[(group * self.strips + column / self.width) * self.strip_words..]
     }
 
     /// For each row and piece, the sum of the bytes less their `zero`.
@@ -224,8 +236,7 @@ impl Panels {
         zero: u8,
         working: &'a mut [u32],
     ) -> Ready<'a> {
-        let all: &[u32] = bytemuck::cast_slice(self.words.as_ref().map_or(&[], |it| it.floats()));
-        let strip = &all[(group * self.strips + column / self.width) * self.strip_words..];
+        let strip = self.strip(group, column);
         let (own, width) = (self.layers[layer].clone(), self.width);
         let (pieces, isa) = (&self.pieces[own.clone()], multiplier.isa);
         let (unpacked, starts) = working.split_at_mut(working.len() / 2);

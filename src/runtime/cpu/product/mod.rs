@@ -5,6 +5,7 @@
 //! matrix and the patches of an image look alike. A *tile* of the result is held in registers.
 
 mod factor;
+pub mod halves;
 pub mod packed;
 pub mod sparse;
 pub mod weights;
@@ -133,6 +134,21 @@ impl<I: Isa> Panels<I> {
     /// The same cut, of fewer columns.
     pub fn narrowed(self, columns: usize) -> Self {
         Self { shape: [self.shape[0], columns], ..self }
+    }
+
+    /// As [`Self::multiply_all`], by only the first rows and columns of what was packed.
+    pub fn multiply_first(
+        &self,
+        shape: [usize; 2],
+        left: Left,
+        packed: &[f32],
+        mut target: Target,
+    ) {
+        let part = Self { shape, ..*self };
+        for corner in part.corners() {
+            let panel = (&packed[self.place(corner)..], Ahead::default());
+            part.multiply(left, corner, panel, &mut target, Finish::default());
+        }
     }
 
     pub fn depth(&self) -> usize {

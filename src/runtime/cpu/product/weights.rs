@@ -12,7 +12,7 @@ use super::{Ahead, Finish, Left, PANEL_FLOATS, Panels, Target};
 use crate::runtime::cpu::constants::Workshop;
 use crate::runtime::cpu::isa::Isa;
 use crate::runtime::cpu::memory::Block;
-use crate::runtime::tensor::{CodedMatrix, Layout, Tensor};
+use crate::runtime::tensor::{CodedColumn, CodedMatrix, Layout, Tensor};
 
 /// With shorter blocks, the scales would take nearly as much as floats.
 const MIN_BLOCK: usize = 4;
@@ -153,22 +153,22 @@ impl Codes {
     fn pack(&self, matrix: &CodedMatrix, columns: Range<usize>, width: usize, strip: &mut [f32]) {
         let (scales, codes) = strip.split_at_mut(self.codes_start);
         let codes: &mut [u8] = bytemuck::cast_slice_mut(codes);
-        for row in 0..self.blocks.len() {
-            let is_first = row == 0 || self.blocks[row] != self.blocks[row - 1];
-            for (lane, column) in columns.clone().enumerate() {
-                let (at, code) = (row * width + lane, matrix.code(row, column));
+        let mut column = CodedColumn::default();
+        for (lane, index) in columns.enumerate() {
+            matrix.read(index, &mut column);
+            for (row, &code) in column.codes.iter().enumerate() {
+                let at = row * width + lane;
                 if self.per_byte == 2 {
                     codes[at / 2] |= code << (at % 2 * 4)
                 } else {
                     codes[at] = code
                 }
-                if is_first {
-                    let ((scale, zero), at) =
-                        (matrix.scale(row, column), self.scales_start(row, width) + lane);
-                    scales[at] = scale;
-                    if self.has_zero_points {
-                        scales[at + width] = zero as f32;
-                    }
+            }
+            let blocks = scales.chunks_mut(width * (1 + usize::from(self.has_zero_points)));
+            for (own, &(scale, zero)) in blocks.zip(&column.scales) {
+                own[lane] = scale;
+                if self.has_zero_points {
+                    own[width + lane] = zero as f32;
                 }
             }
         }

@@ -64,9 +64,16 @@ impl Script {
     }
 
     /// The rows are sorted by their places first, so that no two threads write to one.
-    pub(super) fn scatter(&mut self, combine: Option<Function>, x: &[View], y: &View) {
+    pub(super) fn scatter(
+        &mut self,
+        (combine, is_in_place): (Option<Function>, bool),
+        x: &[View],
+        y: &View,
+    ) {
         let (count, size) = (x[1].count(), y.shape()[0]);
-        self.copy(&x[0], y);
+        if !is_in_place {
+            self.copy(&x[0], y);
+        }
         let ranked = self.scratch(DType::U64, &[count, 2]).place;
         let call = Call::new(File::Indexing, "rank_places").input(&x[1]).pointer("Ranked", ranked);
         self.launch(checked(call.size(count), size).threads(count));

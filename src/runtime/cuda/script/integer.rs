@@ -11,7 +11,7 @@ use super::windows::{band, with_window};
 use super::{Form, Place, Script, View};
 use crate::runtime::plan::CHANNELS_LAST;
 use crate::runtime::program::{Activations, Affine, Integer, Reducer, Steps, Window};
-use crate::runtime::tensor::{Coded, CodedMatrix, DType, Tensor};
+use crate::runtime::tensor::{Coded, CodedColumn, CodedMatrix, DType, Tensor};
 
 const PIECE: usize = 16;
 /// The threads along each side of a block of the tiled kernel, and the blocks that fill a large GPU.
@@ -61,14 +61,16 @@ impl Packing {
 
     fn pack(&self, matrix: &CodedMatrix) -> Bytes {
         let (mut codes, mut affines, mut sums) = (Vec::new(), Vec::new(), Vec::new());
-        for column in 0..self.columns {
+        let (blocks, mut column) = (matrix.blocks(), CodedColumn::default());
+        for index in 0..self.columns {
+            matrix.read(index, &mut column);
             for segment in &self.segments {
-                let ((scale, zero), mut sum) = (matrix.scale(segment.start, column), 0);
+                let block = blocks.partition_point(|it| it.end <= segment.start);
+                let ((scale, zero), mut sum) = (column.scales[block], 0);
                 for start in segment.clone().step_by(PIECE) {
                     let mut piece = [0_u8; PIECE];
                     for (to, row) in piece.iter_mut().zip(start..segment.end) {
-                        let level =
-                            matrix.coded.levels[usize::from(matrix.code(row, column))] as i32;
+                        let level = matrix.coded.levels[usize::from(column.codes[row])] as i32;
                         (*to, sum) = ((level - self.middle) as u8, sum + level - zero);
                     }
                     match self.bits {

@@ -170,7 +170,7 @@ impl Script {
             Primitive::Scan(function) => self.scan(function, &x[0], &y[0]),
             Primitive::Top(direction) => self.top(direction, &x[0], &y[0]),
             Primitive::Gather { axis } => self.gather(&x, &y[0], axis),
-            Primitive::Scatter(combine) => self.scatter(combine, &x, &y[0]),
+            Primitive::Scatter(combine) => self.scatter((combine, step.is_in_place()), &x, &y[0]),
             Primitive::Resample { axis, ref taps } => self.resample(&x[0], &y[0], axis, taps),
             Primitive::MatMul(levels, epilogue) => self.matmul(levels, epilogue, &x, &y[0])?,
             Primitive::Attention(settings) => self.attention(settings, &x, &y[0]),

@@ -3,7 +3,7 @@
 use super::prelude::*;
 use super::shapes::repeat;
 use super::sources::above_diagonal;
-use crate::runtime::program::{Reducer, Scale};
+use crate::runtime::program::{Reducer, Scale, Type};
 
 pub const RULES: Rules = &[
     ("Attention", attention),
@@ -15,6 +15,8 @@ pub const RULES: Rules = &[
         rotary(site, x, [cos?, sin?])
     }),
 ];
+
+pub const SHREW_RULES: Rules = &[("CachedAttention", cached_attention)];
 
 /// From `[batch, position, heads × size]`, unless `x` has heads already.
 pub fn split_heads(b: &mut Builder, x: Value, heads: usize) -> Result<Value> {
@@ -69,6 +71,94 @@ pub fn per_sequence(b: &mut Builder, lengths: Value) -> Result<Value> {
     b.reshape(lengths, &[b.type_of(lengths).count(), 1, 1, 1]).and_then(|it| b.cast(it, DType::F32))
 }
 
+/// Puts the heads that share their keys and values on an axis of their own. A product with those is
+/// then no reshape away from its softmax, which the planner needs in order to join them.
+#[derive(Clone, Copy)]
+struct Groups {
+    heads: usize,
+    shared: usize,
+}
+
+impl Groups {
+    fn of(b: &Builder, query: Value, key: Value) -> Self {
+        Self { heads: b.shape(query)[1], shared: b.shape(key)[1].max(1) }
+    }
+
+    /// `x` broadcasts against `[batch, head, query, key]`.
+    fn apart(self, b: &mut Builder, x: Value) -> Result<Value> {
+        match b.rank(x).checked_sub(3) {
+            Some(axis) if self.heads != self.shared => {
+                let own = b.shape(x)[axis];
+                let sizes =
+                    if own == self.heads { [self.shared, own / self.shared] } else { [own, 1] };
+                b.regroup(x, axis..axis + 1, &sizes)
+            }
+            _ => Ok(x),
+        }
+    }
+
+    fn together(self, b: &mut Builder, x: Value) -> Result<Value> {
+        if self.heads == self.shared { Ok(x) } else { b.merge(x, 1..3) }
+    }
+
+    /// The scores, those capped, the weights, and the mixed values: all apart.
+    fn attend(
+        self,
+        b: &mut Builder,
+        heads: [Value; 3],
+        bias: Value,
+        [scale, cap]: [f64; 2],
+    ) -> Result<[Value; 4]> {
+        let scale = if scale == 0.0 { (b.shape(heads[0])[3] as f64).sqrt().recip() } else { scale };
+        let [query, key, value, bias] =
+            [heads[0], heads[1], heads[2], bias].map(|it| self.apart(b, it));
+        let products = b.transpose(key?).and_then(|key| b.matmul(query?, key))?;
+        let raw = b.scale(products, scale)?;
+        let capped = if cap == 0.0 { raw } else { b.eval(tanh(raw / cap) * cap)? };
+        let masked = b.add(capped, bias?)?;
+        let weights = b.softmax(Scale::Probability, masked)?;
+        Ok([raw, capped, weights, b.matmul(weights, value?)?])
+    }
+}
+
+/// All that hides keys from queries. It is the same for every head, and mostly for every layer.
+#[derive(Clone, Copy, Debug)]
+struct Sight {
+    mask: Option<Value>,
+    lengths: Option<Value>,
+    /// How many queries there are, how many keys, and how many of those are from the past.
+    sizes: [usize; 3],
+    /// How far behind and ahead a query sees.
+    reach: [Option<i64>; 2],
+    dtype: DType,
+}
+
+impl Sight {
+    fn bias(self, b: &mut Builder) -> Result<Value> {
+        let ([queries, keys, past], mut bias) = (self.sizes, b.filled(self.dtype, &[], 0.0)?);
+        let mut offset = Formula::from(past as f64);
+        if let Some(mask) = self.mask {
+            bias = match b.dtype(mask) {
+                DType::Bool => hide(b, bias, mask.into())?,
+                _ => b.cast(mask, self.dtype)?,
+            };
+            if let Some(&width @ 2..) = b.shape(bias).last() {
+                let last = b.rank(bias) - 1;
+                bias = b.pad(bias, last, [0, keys.saturating_sub(width)], f64::NEG_INFINITY)?;
+            }
+        }
+        if let Some(lengths) = self.lengths {
+            let (length, position) = (per_sequence(b, lengths)?, b.count_up(DType::F32, keys, 0)?);
+            (bias, offset) = (hide(b, bias, less(position, length))?, length - queries as f64);
+        }
+        let above = above_diagonal(b, queries, keys)?;
+        let (lead, [behind, ahead]) = (b.eval(above - cast(offset, b.dtype(above)))?, self.reach);
+        let limits =
+            [behind.map(|it| at_most(-lead, it as f64)), ahead.map(|it| at_most(lead, it as f64))];
+        limits.into_iter().flatten().try_fold(bias, |bias, is_seen| hide(b, bias, is_seen))
+    }
+}
+
 fn attention(site: &mut Site) -> Result<Value> {
     let ([query, key, value], mask, lengths) = (site.inputs()?, site.optional(3), site.optional(6));
     let (heads, shared) = (
@@ -83,60 +173,41 @@ fn attention(site: &mut Site) -> Result<Value> {
         *it = site.optional(4 + index).map_or(Ok(*it), |past| site.concat(&[past, *it], 2))?;
     }
     site.attributes.accept("softmax_precision");
-    let wide = site.dtype(query).widened();
-    let [query, key, value] = [query, cached[0], cached[1]].map(|it| site.cast(it, wide));
-    let scale = site.attributes.float("scale", 0.0)?;
-    let raw = scores(site, query?, key?, scale)?;
-    let capped = match site.attributes.float("softcap", 0.0)? {
-        0.0 => raw,
-        cap => site.eval(tanh(raw / cap) * cap)?,
-    };
-
-    // All that hides keys is gathered first, since it is the same for every head.
-    let ([_, _, queries, keys], mut bias) = (site.dims(raw)?, site.number(0.0, raw));
-    let mut offset = Formula::from((keys - fresh) as f64);
-    if let Some(mask) = mask {
-        let zero = bias;
-        bias = if site.dtype(mask) == DType::Bool {
-            hide(site, zero, mask.into())?
-        } else {
-            site.cast(mask, wide)?
-        };
-        if let Some(&width @ 2..) = site.shape(bias).last() {
-            let last = site.rank(bias) - 1;
-            bias = site.pad(bias, last, [0, keys.saturating_sub(width)], f64::NEG_INFINITY)?;
-        }
-    }
-    if let Some(lengths) = lengths {
-        let (length, position) =
-            (per_sequence(site, lengths)?, site.count_up(DType::F32, keys, 0)?);
-        (bias, offset) = (hide(site, bias, less(position, length))?, length - queries as f64);
-    }
     let [behind, ahead] = ["left_window_size", "right_window_size"]
         .map(|name| site.attributes.int(name).map(|it| it.filter(|&it| it >= 0)));
-    let (ahead, lead) = (
-        if site.attributes.flag("is_causal", false)? { Some(0) } else { ahead? },
-        lead(site, raw, offset)?,
-    );
-    for is_seen in
-        [behind?.map(|it| at_most(-lead, it as f64)), ahead.map(|it| at_most(lead, it as f64))]
-            .into_iter()
-            .flatten()
-    {
-        bias = hide(site, bias, is_seen)?;
-    }
-    let masked = site.add(capped, bias)?;
-    let mut weights = site.softmax(Scale::Probability, masked)?;
-    if let Some(last) = site.rank(bias).checked_sub(1).filter(|_| mask.or(lengths).is_some()) {
-        // A query that may see nothing gives zeros, not NaN.
-        let best = site.reduce(Reducer::Max, bias, &[last])?;
-        weights = site.eval(select(equal(best, f64::NEG_INFINITY), 0.0, weights))?;
-    }
-    let mixed = grouped_product(site, weights, value?).and_then(|it| site.cast(it, dtype))?;
-    let stage = site.attributes.size("qk_matmul_output_mode")?.unwrap_or(0);
-    let shown = *[raw, capped, masked, weights]
-        .get(stage)
-        .context("there is no such qk_matmul_output_mode")?;
+    let ahead = if site.attributes.flag("is_causal", false)? { Some(0) } else { ahead? };
+    let (keys, wide) = (site.shape(cached[0])[2], dtype.widened());
+    let sizes = [site.shape(query)[2], keys, keys - fresh];
+    let sight = Sight { mask, lengths, sizes, reach: [behind?, ahead], dtype: wide };
+    let bias = site.shared(format!("bias {sight:?}"), |b| sight.bias(b))?;
+
+    // A query that may see nothing gives zeros, not NaN.
+    let last = site.rank(bias).checked_sub(1).filter(|_| mask.or(lengths).is_some());
+    let is_blind = last.map(|last| {
+        site.shared(format!("blind {sight:?}"), |b| {
+            b.reduce(Reducer::Max, bias, &[last])
+                .and_then(|it| b.eval(equal(it, f64::NEG_INFINITY)))
+        })
+    });
+    let is_blind = is_blind.transpose()?;
+    let guarded =
+        |b: &mut Builder, x: Value| is_blind.map_or(Ok(x), |it| b.eval(select(it, 0.0, x)));
+    let open = site.shared(format!("open {sight:?}"), |b| guarded(b, bias))?;
+
+    let [query, key, value] = [query, cached[0], cached[1]].map(|it| site.cast(it, wide));
+    let (heads, numbers) =
+        ([query?, key?, value?], ["scale", "softcap"].map(|it| site.attributes.float(it, 0.0)));
+    let ([scale, cap], groups) = (numbers, Groups::of(site, heads[0], heads[1]));
+    let stages = groups.attend(site, heads, open, [scale?, cap?])?;
+    let [raw, capped, weights, mixed] = stages.map(|it| groups.together(site, it));
+    let shown = match site.attributes.size("qk_matmul_output_mode")?.unwrap_or(0) {
+        0 => raw?,
+        1 => capped?,
+        2 => site.add(capped?, bias)?,
+        3 => guarded(site, weights?)?,
+        _ => bail!("there is no such qk_matmul_output_mode"),
+    };
+    let mixed = guarded(site, mixed?).and_then(|it| site.cast(it, dtype))?;
     let outputs = [
         if is_joined { join_heads(site, mixed)? } else { mixed },
         cached[0],
@@ -144,6 +215,42 @@ fn attention(site: &mut Site) -> Result<Value> {
         site.cast(shown, dtype)?,
     ];
     site.give(outputs)
+}
+
+/// Causal attention for the tokens at `positions`, whose keys and values join those that earlier runs
+/// left in the session. A query sees the latest `window` positions, its own among them.
+fn cached_attention(site: &mut Site) -> Result<Value> {
+    let ([query, key, value, positions], given) = (site.inputs()?, &mut site.attributes);
+    let (heads, shared) = (given.count("q_num_heads", None)?, given.count("kv_num_heads", None)?);
+    let (capacity, number) = (given.count("capacity", None)?, given.count("number", None)?);
+    let (window, scale) = (given.count("window", Some(capacity))?, given.float("scale", 0.0)?);
+    let (query, dtype) = (split_heads(site, query, heads)?, site.dtype(query));
+    let batch = site.shape(query)[0];
+    // Each head's positions lie side by side, so that it reads them in one run.
+    let rows = site.shared(format!("rows {:?}", (positions, batch, shared, capacity)), |b| {
+        let firsts = b.count_up(DType::I64, batch * shared, 1)?;
+        let rows = b.eval(firsts * capacity as f64 + positions)?;
+        b.regroup(rows, 0..1, &[batch, shared])
+    })?;
+    let mut cached = |kind: &str, fresh: Value| {
+        let fresh = split_heads(site, fresh, shared)?;
+        let shape = [batch, shared, capacity, site.shape(fresh)[3]];
+        let name = format!("{kind} {number} {dtype} {shape:?}");
+        let old = site.stored(&name, Type::new(dtype, &[batch * shared * capacity, shape[3]]));
+        let new = site.scatter(old, rows, fresh, None)?;
+        site.update(&name, new);
+        site.reshape(new, &shape)
+    };
+    let heads = [query, cached("keys", key)?, cached("values", value)?];
+    let bias = site.shared(format!("bias {:?}", (positions, capacity, window, dtype)), |b| {
+        let own = b.merge(positions, 1..1).and_then(|it| b.cast(it, DType::F32))?;
+        let (others, zero) = (b.count_up(DType::F32, capacity, 0)?, b.filled(dtype, &[], 0.0)?);
+        let near = select(less(own - others, window as f64), zero, f64::NEG_INFINITY);
+        b.eval(select(at_most(others, own), near, f64::NEG_INFINITY))
+    })?;
+    let groups = Groups::of(site, query, heads[1]);
+    let [.., mixed] = groups.attend(site, heads, bias, [scale, 0.0])?;
+    groups.together(site, mixed).and_then(|it| join_heads(site, it))
 }
 
 /// The angles' cosines and sines are `[batch, position, pairs]`.

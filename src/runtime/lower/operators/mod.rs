@@ -76,7 +76,7 @@ static TABLE: LazyLock<BTreeMap<&str, BTreeMap<&str, Rule>>> = LazyLock::new(|| 
     let domains = [
         ("", ONNX),
         (MICROSOFT_DOMAIN, &[microsoft::RULES, microsoft_quantized::RULES]),
-        (SHREW_DOMAIN, &[control::SHREW_RULES]),
+        (SHREW_DOMAIN, &[control::SHREW_RULES, attention::SHREW_RULES]),
     ];
     domains
         .map(|(domain, parts)| (domain, parts.iter().copied().flatten().copied().collect()))
