@@ -2,6 +2,7 @@
 
 use half::f16;
 
+use super::codebooks;
 use crate::runtime::tensor::{Code, DType, Packing, Unpacked};
 
 const NIBBLES: Code = Code::I4;
@@ -20,11 +21,12 @@ const fn packing(
     code: Code,
     unpack: fn(&[u8], &mut Unpacked),
 ) -> Packing {
-    Packing { name, length, size_bytes, group, code, unpack }
+    let has_half_scales = matches!(name.as_bytes(), b"Q4_0" | b"Q5_0" | b"Q8_0" | b"IQ4_NL");
+    Packing { name, length, size_bytes, group, code, has_half_scales, unpack }
 }
 
 /// Each with its number.
-pub static PACKINGS: [(u32, Packing); 20] = [
+pub static PACKINGS: [(u32, Packing); 27] = [
     (
         Q4_0,
         packing("Q4_0", [32, 18, 32], NIBBLES, |b, to| {
@@ -179,22 +181,17 @@ pub static PACKINGS: [(u32, Packing); 20] = [
             spread(&b[2..], 2, 1, &mut to.levels[..64], |_, it| it - 1);
         }),
     ),
-];
-
-/// These look their weights up in tables of points that are ggml's own. Each has its number, its
-/// name, and the bytes of 256 weights.
-pub const WITH_CODEBOOKS: [(u32, &str, usize); 7] = [
-    (16, "IQ2_XXS", 66),
-    (17, "IQ2_XS", 74),
-    (18, "IQ3_XXS", 98),
-    (19, "IQ1_S", 50),
-    (21, "IQ3_S", 110),
-    (22, "IQ2_S", 82),
-    (29, "IQ1_M", 56),
+    (16, packing("IQ2_XXS", [256, 66, 32], BYTES, codebooks::iq2_xxs)),
+    (17, packing("IQ2_XS", [256, 74, 16], BYTES, codebooks::iq2_xs)),
+    (22, packing("IQ2_S", [256, 82, 16], BYTES, codebooks::iq2_s)),
+    (18, packing("IQ3_XXS", [256, 98, 32], BYTES, codebooks::iq3_xxs)),
+    (21, packing("IQ3_S", [256, 110, 32], BYTES, codebooks::iq3_s)),
+    (19, packing("IQ1_S", [256, 50, 32], BYTES, codebooks::iq1_s)),
+    (29, packing("IQ1_M", [256, 56, 16], BYTES, codebooks::iq1_m)),
 ];
 
 #[inline(always)]
-fn half(bytes: &[u8]) -> f32 {
+pub fn half(bytes: &[u8]) -> f32 {
     f16::from_le_bytes([bytes[0], bytes[1]]).to_f32()
 }
 

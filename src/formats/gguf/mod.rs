@@ -3,6 +3,7 @@
 //! Any file's tensors are read, under their own names. Those of the Llama family also get a graph.
 
 mod blocks;
+mod codebooks;
 mod keys;
 mod llama;
 mod tensors;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use half::f16;
 
-use super::blocks::{PACKINGS, Q4_0, Q8_0, WITH_CODEBOOKS};
+use super::blocks::{PACKINGS, Q4_0, Q8_0};
 use crate::formats::cursor::Cursor;
 use crate::model::{Code, Encoded, Encoding, Entry, Scaling, Scheme, write_bytes};
 use crate::runtime::tensor::{DType, Packing, Tensor, element_count, mapping};
@@ -58,20 +58,11 @@ pub fn entry(kind: u32, shape: &[usize], data: &mut Cursor) -> Result<Entry> {
             data.take((count / packing.length * packing.size_bytes) as u64)?,
         );
     }
-    let Some(&(_, name, size_bytes)) = WITH_CODEBOOKS.iter().find(|it| it.0 == kind) else {
-        return Ok(Entry::refused(
-            format!("type {kind}"),
-            shape,
-            format!("shrew does not know GGUF's type {kind}"),
-        ));
-    };
-    let mut entry = Entry::refused(
-        name,
+    Ok(Entry::refused(
+        format!("type {kind}"),
         shape,
-        format!("shrew does not read {name}; take a file of another type, such as Q4_K_M"),
-    );
-    entry.file_bytes = data.take((count / 256 * size_bytes) as u64)?.len();
-    Ok(entry)
+        format!("shrew does not know GGUF's type {kind}"),
+    ))
 }
 
 fn number_of(packing: &Packing) -> u32 {

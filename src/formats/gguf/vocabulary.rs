@@ -133,7 +133,7 @@ fn common(keys: &Keys, tokens: &[String], adds_first: bool) -> Parts {
     let mut parts = Parts { model: json!({"type": "BPE"}), ..Parts::default() };
     parts.model["vocab"] = vocabulary(tokens.iter().map(String::as_str));
     for ((token, kind), id) in tokens.iter().zip(keys.numbers(&key("token_type"))).zip(0..) {
-        if [UNKNOWN, CONTROL, USER_DEFINED].contains(&(kind as i32)) {
+        if [UNKNOWN, CONTROL, USER_DEFINED, UNUSED].contains(&(kind as i32)) {
             parts.add_token(id, token, kind as i32 != USER_DEFINED);
         }
     }
