@@ -32,13 +32,7 @@ impl Wanted {
     pub fn fetch(self, url: &str, folder: &Path, listener: &mut dyn Listener) -> Result<()> {
         let url = format!("{}/{}", url.trim_end_matches('/'), self.name);
         std::fs::create_dir_all(folder).with_context(|| folder.display().to_string())?;
-        #[expect(
-            deprecated,
-            reason = "the other provider is far slower to build, and the files are public"
-        )]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let settings = ureq::Agent::config_builder().tls_config(tls.build());
         let agent = settings
             .timeout_connect(Some(PATIENCE))

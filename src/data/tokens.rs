@@ -1,11 +1,14 @@
 //! Texts to tokens and back, by a model's own tokenizer.
 
 use anyhow::{Context, Result, anyhow, bail};
-use tokenizers::{DecodeOptions, DecodeStream, EncodeOptions, Inputs, TruncationParams};
+use tokenizers::{DecodeOptions, EncodeOptions, Inputs, TruncationParams};
 
 use crate::model::Language;
 use crate::runtime::graph::ValueInfo;
 use crate::runtime::tensor::Tensor;
+
+/// Tokens that make no character after this many never will.
+const MAX_HELD: usize = 16;
 
 pub struct Tokenizer<'a> {
     language: &'a Language,
@@ -76,10 +79,9 @@ impl<'a> Tokenizer<'a> {
 
     /// For the tokens that follow `prompt`, on which their spaces may depend.
     pub fn speller(&self, prompt: &[u32]) -> Speller {
-        let before = prompt[prompt.len().saturating_sub(8)..].to_vec();
         Speller {
-            stream: self.inner.decode_stream(before, DecodeOptions::default()),
             inner: self.inner.clone(),
+            before: prompt[prompt.len().saturating_sub(MAX_HELD)..].into(),
             held: Vec::new(),
         }
     }
@@ -92,21 +94,33 @@ fn whole() -> EncodeOptions {
 
 /// Turns tokens into text as they come. A character may take several.
 pub struct Speller {
-    stream: DecodeStream,
     inner: tokenizers::Tokenizer,
+    /// The latest tokens that were spelt.
+    before: Vec<u32>,
     held: Vec<u32>,
 }
 
 impl Speller {
     pub fn push(&mut self, id: u32) -> Result<String> {
         self.held.push(id);
-        let piece = self.stream.step(&[id]).map_err(failure)?;
-        Ok(piece.inspect(|_| self.held.clear()).unwrap_or_default())
+        let piece = self.rest()?;
+        if piece.is_empty()
+            || (piece.ends_with(char::REPLACEMENT_CHARACTER) && self.held.len() < MAX_HELD)
+        {
+            return Ok(String::new());
+        }
+        self.before = std::mem::take(&mut self.held);
+        Ok(piece)
     }
 
-    /// What never became a whole character.
+    /// What has not been spelt, since it is no whole character yet.
     pub fn rest(&self) -> Result<String> {
-        self.inner.decode(&self.held, &DecodeOptions::default()).map_err(failure)
+        let spell =
+            |ids: &[u32]| self.inner.decode(ids, &DecodeOptions::default()).map_err(failure);
+        let (start, whole) =
+            (spell(&self.before)?, spell(&[&self.before[..], &self.held].concat())?);
+        // A byte that is no UTF-8 spoils those before it.
+        whole.strip_prefix(&start).map_or_else(|| spell(&self.held), |it| Ok(it.into()))
     }
 }
 

@@ -141,7 +141,10 @@ impl Reference {
         let code = match &error {
             HFError::AuthRequired { context }
             | HFError::Forbidden { context }
-            | HFError::RepoNotFound { context: Some(context), .. } => context.error_code.as_deref(),
+            | HFError::RepoNotFound { context: Some(context), .. }
+            | HFError::RevisionNotFound { context: Some(context), .. } => {
+                context.error_code.as_deref()
+            }
             _ => None,
         };
         let token = "set HF_TOKEN to a token of an account that may read it";
@@ -149,7 +152,7 @@ impl Reference {
             (_, Some("GatedRepo")) => {
                 anyhow!("it is gated; accept its terms on its page at the hub, and {token}")
             }
-            (HFError::RevisionNotFound { .. }, _) | (_, Some("RevisionNotFound")) => {
+            (_, Some("RevisionNotFound")) => {
                 anyhow!("it has no revision {:?}", self.revision)
             }
             (HFError::Forbidden { .. }, None) => anyhow!(
@@ -158,7 +161,9 @@ impl Reference {
             (
                 HFError::AuthRequired { .. }
                 | HFError::Forbidden { .. }
-                | HFError::RepoNotFound { .. },
+                | HFError::RepoNotFound { .. }
+                // The client takes any 404 for this.
+                | HFError::RevisionNotFound { .. },
                 _,
             ) => {
                 anyhow!(

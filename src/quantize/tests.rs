@@ -4,10 +4,12 @@ use super::activations::Histogram;
 use super::feedback::{Factor, LANES};
 use super::levels::Levels;
 use super::scheme::{Axes, Family, Granularity, Request};
+use super::stages;
 use super::tensor::{Job, Quantized};
+use crate::formats::sw::Source;
 use crate::model::Entry;
 use crate::runtime::tensor::Tensor;
-use crate::runtime::{random, seeded_cases};
+use crate::runtime::{Device, Runner, Session, random, seeded_cases};
 
 const ROWS: Axes = Axes { depth: 1, channel: 0 };
 
@@ -176,4 +178,37 @@ fn a_range_covers_the_values_whatever_their_order_and_passes_over_nan() {
     assert!(found.zero == 0.0 && (3.3..4.5).contains(&(255.0 * found.scale)), "{found:?}");
     values.sort_by(f32::total_cmp);
     assert_eq!(best(&values).scale, found.scale);
+}
+
+#[test]
+fn a_large_matrix_is_rounded_as_its_rows_would_be_alone() {
+    let ([rows, columns], values) = ([203, 96], noise(203 * 96, 8));
+    for family in [Family::Int4, Family::Int8] {
+        let whole = round(&values, &[rows, columns], usual(family), ROWS).1;
+        let parts = values
+            .chunks(7 * columns)
+            .flat_map(|it| round(it, &[7, columns], usual(family), ROWS).1);
+        assert!(whole.into_iter().eq(parts), "{family:?}");
+    }
+}
+
+#[test]
+fn stages_in_a_row_give_what_the_whole_does() {
+    let program = br#"@graph Layer(x: ?, gains: ?) {
+        param w: Tensor<[32, 32], f32> { init: "xavier_normal"; };
+        output x + tanh(linear(x, w)) * gains;
+    }
+    @graph Forward(x: Tensor<[N, 32], f32>, gains: Tensor<[N, 1], f32>) {
+        output repeat(5) { Layer(x, exp(gains), scope: "layers.{i}") };
+    }"#;
+    let model = Source::parse("net.sw", program, None).unwrap().compile(0, &[]).unwrap();
+    let inputs = vec![Tensor::new(&[2, 32], noise(64, 0)), Tensor::new(&[2, 1], noise(2, 1))];
+    let mut session = Session::open(Device::Cpu, 1).unwrap();
+    let mut run = |inputs: Vec<Tensor>, graph| {
+        Runner::new(graph, &model.tensors, 0).unwrap().run(&mut session, &inputs).unwrap()
+    };
+    let stages = stages::of(&model, &inputs, true).unwrap();
+    assert_eq!(stages.len(), 5);
+    let whole = run(inputs.clone(), model.graph().unwrap());
+    assert_eq!(stages.iter().fold(inputs, run)[0].to_vec::<f32>(), whole[0].to_vec::<f32>());
 }

@@ -87,44 +87,49 @@ impl<'a> Tuner<'a> {
         let (mut held, mut starts): (Option<Held>, _) = (None, vec![0; trials.len()]);
         watcher.begin("Measuring layers", self.stages.len() * trials.len());
         for (at, stage) in self.stages.iter().enumerate() {
-            let run = |runner: &mut Runner, start: usize, session: &mut Session| {
-                let inputs = (0..count).map(|it| {
-                    held.as_ref()
-                        .map_or(Ok(self.probes[it].inputs.clone()), |all| all.get(start + it))
-                });
-                inputs.map(|it| runner.run(session, &it?)).collect::<Result<Vec<_>>>()
+            let run = |runner: &mut Runner, start: usize, probe: usize, session: &mut Session| {
+                let inputs = held
+                    .as_ref()
+                    .map_or(Ok(self.probes[probe].inputs.clone()), |it| it.get(start + probe))?;
+                runner.run(session, &inputs)
             };
             // It keeps the original's packed weights alive, for every trial to share.
             let mut plain = Runner::new(stage, &self.original.tensors, 0)?;
-            let (expected, uses) = (run(&mut plain, 0, session)?, stage.use_counts());
+            let expected =
+                (0..count).map(|it| run(&mut plain, 0, it, session)).collect::<Result<Vec<_>>>()?;
+            let uses = stage.use_counts();
             let mut next = (at + 1 < self.stages.len()).then(Held::new).transpose()?;
             next.iter_mut()
                 .try_for_each(|next| expected.iter().try_for_each(|it| next.push(it.clone())))?;
             for ((weights, start), tally) in trials.iter().zip(&mut starts).zip(&mut tallies) {
                 watcher.advance(1);
-                let outputs = if weights.iter().any(|it| uses.contains_key(&*it.layer.name)) {
-                    let model = draft.trial(self.original, weights)?;
-                    let mut own = Runner::new(
-                        if self.stages.len() == 1 { model.graph()? } else { stage },
-                        &model.tensors,
+                let is_read = weights.iter().any(|it| uses.contains_key(&*it.layer.name));
+                if !is_read && *start == 0 {
+                    continue;
+                }
+                let model = is_read.then(|| draft.trial(self.original, weights)).transpose()?;
+                let own = model.as_ref().map(|it| {
+                    Runner::new(
+                        if self.stages.len() == 1 { it.graph()? } else { stage },
+                        &it.tensors,
                         0,
-                    )?;
-                    let outputs = run(&mut own, *start, session)?;
-                    own.close(session);
-                    outputs
-                } else if *start > 0 {
-                    run(&mut plain, *start, session)?
-                } else {
-                    continue;
-                };
-                if let Some(next) = &mut next {
-                    *start = next.count();
-                    outputs.into_iter().try_for_each(|it| next.push(it))?;
-                    continue;
+                    )
+                });
+                let (mut own, old) = (
+                    own.transpose()?,
+                    std::mem::replace(start, next.as_ref().map_or(0, Held::count)),
+                );
+                for (probe, (batch, expected)) in self.probes.iter().zip(&expected).enumerate() {
+                    let found = match &mut own {
+                        Some(own) => run(own, old, probe, session)?,
+                        None => run(&mut plain, old, probe, session)?,
+                    };
+                    match &mut next {
+                        Some(next) => next.push(found)?,
+                        None => tally.add(&scores, batch, [expected, &found]),
+                    }
                 }
-                for ((batch, expected), found) in self.probes.iter().zip(&expected).zip(outputs) {
-                    tally.add(&scores, batch, [expected, &found]);
-                }
+                own.into_iter().for_each(|it| it.close(session));
             }
             plain.close(session);
             held = next;
@@ -190,6 +195,10 @@ impl<'a> Tuner<'a> {
         session: &mut Session,
         watcher: &dyn Watcher,
     ) -> Result<()> {
+        // Random tokens show nothing of what a language model needs, and trying its layers takes minutes.
+        if !is_real && self.original.card.generating().is_some() {
+            return Ok(());
+        }
         let narrowest =
             draft.weights.iter().filter_map(|it| it.request()).map(|it| it.family.bits()).min();
         let (is_narrow, size) = (narrowest < Some(8), draft.size_bytes());

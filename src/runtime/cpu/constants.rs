@@ -12,6 +12,9 @@ use super::memory::{Block, Heap};
 use super::team::Team;
 use crate::runtime::tensor::{Identity, Tensor};
 
+/// A large table gives back its file's pages after about this many weights, not only at the end.
+pub const RELEASED_TOGETHER: usize = 4 << 20;
+
 /// Tells the forms of one tensor apart: a name, and whatever sizes shape it.
 pub type Form = (&'static str, [usize; 2]);
 

@@ -184,3 +184,14 @@ fn polynomial<I: Isa>(isa: I, coefficients: &[f32], x: I::Vector) -> I::Vector {
     }
     sum
 }
+
+/// Of the f16 in each lane's upper half.
+#[inline(always)]
+pub fn from_f16<I: Isa>(isa: I, halves: I::Bits) -> I::Vector {
+    let size = (halves & 0x7fff_0000) >> 3;
+    // Read as normal, a subnormal has gained a leading one, and lost half of its fraction.
+    let normal = I::Vector::from_bits(size + (112 << 23));
+    let finite = isa.at_most(normal, normal.mul_add(2.0, isa.splat(-1.0 / 16384.0)));
+    let size = finite.simd_lt(65536.0).select(finite, I::Vector::from_bits(size | 0x7f80_0000));
+    I::Vector::from_bits(size.to_bits() | (halves & 0x8000_0000))
+}

@@ -95,6 +95,14 @@ impl Coded {
         self.codes.len() + scales + size_of_val(&self.zero_points[..])
     }
 
+    /// Whether f16 holds each scale exactly.
+    pub fn has_half_scales(&self) -> bool {
+        matches!(
+            self.scales,
+            Scales::Halves(_) | Scales::Packed(Packing { has_half_scales: true, .. })
+        )
+    }
+
     fn is_unscaled(&self) -> bool {
         matches!(&self.scales, Scales::Floats(it) if *it == [1.0]) && self.zero_points.is_empty()
     }

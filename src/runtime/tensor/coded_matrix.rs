@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::code::read_bits;
-use super::{Coded, Layout, Scales};
+use super::{Coded, Layout, Scales, mapping};
 
 /// Where an element's code and scale are, or how far they are from another's.
 #[derive(Clone, Copy, Default)]
@@ -86,6 +86,18 @@ impl CodedMatrix<'_> {
     /// The runs of rows that share their scales.
     pub fn blocks(&self) -> Vec<Range<usize>> {
         self.blocks.clone()
+    }
+
+    /// Gives back the pages of some columns' codes, if each is a run and they are mapped.
+    pub fn release(&self, columns: Range<usize>) {
+        let [first, last] = [columns.start, columns.end - 1].map(|it| self.columns[it].code);
+        let offset_bytes = |number: usize| match self.coded.scales {
+            Scales::Packed(packing) => number / packing.length * packing.size_bytes,
+            _ => number * self.coded.bits / 8,
+        };
+        if self.is_run && first < last {
+            mapping::release(&self.coded.codes[offset_bytes(first)..offset_bytes(last)]);
+        }
     }
 
     pub fn read(&self, column: usize, CodedColumn { codes, scales }: &mut CodedColumn) {

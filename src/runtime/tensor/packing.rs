@@ -17,6 +17,8 @@ pub struct Packing {
     pub group: usize,
     /// `i4` or `i8`: what holds the levels once the offsets are [absorbed](Unpacked::absorb_offsets).
     pub code: Code,
+    /// Whether f16 holds each scale exactly.
+    pub has_half_scales: bool,
     pub unpack: fn(&[u8], &mut Unpacked),
 }
 

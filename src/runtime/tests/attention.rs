@@ -44,6 +44,25 @@ proptest! {
 }
 
 #[test]
+fn keys_that_a_band_hides_are_passed_over() {
+    for (queries, keys, window) in [(1, 300, 300), (1, 300, 70), (150, 150, 150), (90, 333, 41)] {
+        let is_seen = |at: usize| {
+            (keys - queries + at / keys).checked_sub(at % keys).is_some_and(|age| age < window)
+        };
+        let mask = (0..queries * keys).map(|at| if is_seen(at) { 0.0 } else { f32::NEG_INFINITY });
+        let [q, k, v] = [(queries, 0), (keys, 1), (keys, 2)]
+            .map(|(length, at)| noise(DType::F32, &[1, 3, length, 16], at));
+        let inputs = [q, k, v, Tensor::new(&[queries, keys], mask.collect())];
+        let program = program_of(&inputs, |b, x| {
+            let scores = b.transpose(x[1]).and_then(|it| b.matmul(x[0], it))?;
+            let weights = b.add(scores, x[3]).and_then(|it| b.softmax(Scale::Probability, it))?;
+            Ok(vec![b.matmul(weights, x[2])?])
+        });
+        assert_matches_reference(&program, &inputs, [1e-5, 1e-5]);
+    }
+}
+
+#[test]
 fn attention_weights_that_are_read_elsewhere_are_kept() {
     Case::new(&[&[2, 5, 4], &[2, 4, 7], &[2, 7, 3]], |b, x| {
         let weights = b.matmul(x[0], x[1]).and_then(|it| b.softmax(Scale::Probability, it))?;

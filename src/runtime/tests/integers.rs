@@ -10,7 +10,7 @@ use crate::runtime::program::formula::{Formula, cast, clamp, relu, round};
 use crate::runtime::program::{
     Activations, Builder, Conv, Integer, Primitive, Program, Type, Value, Window,
 };
-use crate::runtime::tensor::{Code, Coded, DType, Scheme, Tensor};
+use crate::runtime::tensor::{Code, Coded, DType, Scales, Scheme, Tensor};
 use crate::runtime::{random, seeded_cases};
 
 fn draws(count: usize, below: u32, stream: u64) -> impl Iterator<Item = u32> {
@@ -28,13 +28,20 @@ struct Kind {
     code: Code,
     block: Option<usize>,
     has_zero_points: bool,
+    has_half_scales: bool,
 }
 
 fn any_kind() -> impl Strategy<Value = Kind> {
     let codes = vec![DType::I8.into(), DType::U8.into(), Code::I4, Code::U4, Code::I2];
     let blocks = prop::sample::select(vec![None, None, Some(6), Some(16), Some(32)]);
-    (prop::sample::select(codes), blocks, any::<bool>())
-        .prop_map(|(code, block, has_zero_points)| Kind { code, block, has_zero_points })
+    (prop::sample::select(codes), blocks, any::<[bool; 2]>()).prop_map(
+        |(code, block, [has_zero_points, has_half_scales])| Kind {
+            code,
+            block,
+            has_zero_points,
+            has_half_scales,
+        },
+    )
 }
 
 fn any_byte() -> impl Strategy<Value = DType> {
@@ -42,6 +49,10 @@ fn any_byte() -> impl Strategy<Value = DType> {
 }
 
 impl Kind {
+    fn plain(code: impl Into<Code>, block: Option<usize>) -> Self {
+        Self { code: code.into(), block, has_zero_points: false, has_half_scales: false }
+    }
+
     /// Their channels are along the first axis, and their blocks along the second.
     fn weights(&self, shape: &[usize], rounds_inputs: bool) -> Tensor {
         let scheme = match self.block.filter(|&size| size <= shape[1]) {
@@ -54,8 +65,12 @@ impl Kind {
             draws(count, 2, 2).map(|it| [-0.5, 0.25][it as usize] / (1 << code.bits()) as f32);
         let zeros = draws(if self.has_zero_points { count } else { 0 }, 1 << code.bits(), 3);
         let levels = code.levels();
-        let parameters =
-            (Vec::from_iter(scales), zeros.map(|it| levels[it as usize] as i32).collect());
+        let scales = Tensor::new(&[count], scales.collect());
+        let scales = match self.has_half_scales {
+            true => Scales::Halves(scales.cast(DType::F16).bytes()),
+            false => Scales::Floats(scales.to_vec()),
+        };
+        let parameters = (scales, zeros.map(|it| levels[it as usize] as i32).collect());
         let mut coded = Coded::new((code, codes), shape, &scheme, parameters);
         coded.rounds_inputs = rounds_inputs;
         Tensor::from_codes(DType::F32, coded)
@@ -158,6 +173,13 @@ proptest! {
     }
 
     #[test]
+    fn one_row_meets_the_codes_as_they_lie((blocks, n) in (1..9_usize, any_width()), kind in any_kind()) {
+        let (k, kind) = (blocks * 32, Kind { has_zero_points: false, ..kind });
+        let input = Activations::Rows { block: kind.block.unwrap_or(k) };
+        check_floats(noise(DType::F32, &[1, k], 0), &transposed(kind.weights(&[n, k], true)), None, input);
+    }
+
+    #[test]
     fn images_are_rounded_one_by_one(window in any_window(), (batch, depth, filters) in (1..4_usize, 1..20_usize, 1..40_usize), kind in any_kind()) {
         let weights = kind.weights(&[filters, depth, window.kernel[0], window.kernel[1]], true);
         let conv = Conv { window, groups: 1, pool: None };
@@ -186,7 +208,7 @@ proptest! {
 #[test]
 fn products_larger_than_a_block_and_a_panel() {
     for (code, block) in [(DType::I8.into(), None), (Code::I4, None), (Code::U4, Some(32))] {
-        let kind = Kind { code, block, has_zero_points: code == Code::U4 };
+        let kind = Kind { has_zero_points: code == Code::U4, ..Kind::plain(code, block) };
         for [m, k, n] in [[600, 20, 9], [2, 1100, 70]] {
             check_bytes(
                 (&[m, k], DType::U8),
@@ -227,7 +249,7 @@ fn sums_neither_saturate_at_16_bits_nor_round_at_24() {
 
 #[test]
 fn nan_and_infinity_spoil_only_their_own_row_or_image() {
-    let kind = Kind { code: Code::I4, block: Some(16), has_zero_points: false };
+    let kind = Kind::plain(Code::I4, Some(16));
     let mut values = noise(DType::F32, &[5 * 48], 0).to_vec::<f32>();
     (values[50], values[100], values[150]) = (f32::NAN, f32::NEG_INFINITY, -f32::NAN);
     values[192..].fill(0.0);
@@ -247,7 +269,7 @@ fn nan_and_infinity_spoil_only_their_own_row_or_image() {
 fn pooling_between_products_stays_in_bytes() {
     for dtype in [DType::U8, DType::I8] {
         let inputs = [bytes(dtype, &[2, 37, 7, 6], 0)];
-        let kind = Kind { code: DType::I8.into(), block: None, has_zero_points: false };
+        let kind = Kind::plain(DType::I8, None);
         let program = program_of(&inputs, |b, x| {
             let window = Window { pad_before: [1, 1], stride: [2, 2], ..Window::tiling([3, 3]) };
             let [maxima, _] =

@@ -9,7 +9,7 @@ use crate::runtime::plan::Plan;
 use crate::runtime::program::formula::clamp;
 use crate::runtime::program::{Builder, Conv, Value, Window};
 use crate::runtime::seeded_cases;
-use crate::runtime::tensor::Tensor;
+use crate::runtime::tensor::{Coded, DType, Scheme, Tensor};
 
 /// As in a file, it starts at an odd address.
 fn unaligned(shape: &[usize]) -> Tensor {
@@ -48,6 +48,19 @@ proptest! {
             let weights = if is_flipped { b.transpose(weights)? } else { weights };
             b.matmul(x, weights)
         });
+    }
+
+    #[test]
+    fn halves_stay_narrow((m, k, n) in (prop_oneof![Just(1_usize), 2..30_usize], any_width(), any_width()), is_brain: bool) {
+        let dtype = if is_brain { DType::BF16 } else { DType::F16 };
+        let codes = (dtype.into(), quarters(&[n, k], 1).cast(dtype).bytes());
+        let table = Tensor::from_codes(DType::F32, Coded::new(codes, &[n, k], &Scheme::Tensor, (vec![1.0], vec![])));
+        let inputs = [quarters(&[m, k], 0), Tensor::new(&[2], vec![-1, 0_i64])];
+        let program = program_of(&inputs, |b, x| {
+            let table = b.constant(table.clone());
+            Ok(vec![b.transpose(table).and_then(|it| b.matmul(x[0], it))?, b.gather(table, 0, x[1])?])
+        });
+        assert_matches_reference(&program, &inputs, [0.0, 0.0]);
     }
 
     #[test]

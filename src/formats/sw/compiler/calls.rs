@@ -53,14 +53,14 @@ impl Compiler {
                     self.call_graph(frame, module, graph, &arguments, round)
                 }
                 Callee::Operation(operation) => {
-                    let mut arguments = arguments.clone();
-                    let given = arguments
-                        .options
-                        .get_with("scope", |it: String| scope(frame, &it, round.or(frame.round)))?;
-                    let owner = given.map_or_else(
-                        || owner(frame, owners_before, round),
-                        |it| it[..it.len() - 1].into(),
-                    );
+                    let (mut arguments, mut owner) =
+                        (arguments.clone(), owner(frame, owners_before, round));
+                    if arguments.options.place("scope").is_some() {
+                        let given = arguments.options.get_with("scope", |it: String| {
+                            scope(frame, &it, round.or(frame.round))
+                        })?;
+                        owner = given.unwrap_or_default().trim_end_matches('.').into();
+                    }
                     let site = Site::new(&mut self.b, &arguments, &owner);
                     let (value, owns_parameters) = site.apply(&call.name.text, operation)?;
                     frame.owners = owners_before + usize::from(owns_parameters);

@@ -99,6 +99,22 @@ fn operations_give_the_values_worked_by_hand() {
         ("gelu(x)", &[0.84119, -0.0454, 2.99636, 0., 3.99993, -0.15881]),
         ("softmax(x, dim: 0)", &[0.73106, 0.00247, 0.98201, 0.26894, 0.99753, 0.01799]),
         ("sum(x, dim: -1)", &[2., 3.]),
+        ("max(x, dim: 0)", &[1., 4., 3.]),
+        ("slice(x, start: 1, size: 2)", &[-2., 3., 4., -1.]),
+        ("broadcast(slice(x, size: 1), shape: [N, 2])", &[1., 1., 0., 0.]),
+        ("global_avgpool(image)", &[5. / 6.]),
+        (r#"activation(x, name: "gelu")"#, &[0.84134, -0.0455, 2.99595, 0., 3.99987, -0.15866]),
+        (r#"sum(x) * if contains("wide", "id") { item([1, 7], length([0])) } else { 0 }"#, &[35.]),
+        // The second row's scores are -1.1 and 1.7, so it keeps 0.94268 of itself.
+        (
+            "attention(row, row, row, causal: true, scale: 0.1)",
+            &[1., -2., 3., 0.05732, 3.65606, -0.7707],
+        ),
+        ("attention(row, row, row, causal: true, window: 1)", &[1., -2., 3., 0., 4., -1.]),
+        (
+            "rotary(slice(row, size: 2), slice(x, size: 1), 1 - slice(x, size: 1))",
+            &[1., -2., -4., 0.],
+        ),
         ("mean(x, dim: 0)", &[0.5, 1., 1.]),
         ("x @ transpose(x)", &[14., -11., -11., 17.]),
         ("linear(x, x, sum(x, dim: 1))", &[16., -8., -9., 20.]),
@@ -131,6 +147,7 @@ fn operations_give_the_values_worked_by_hand() {
         let body = format!(
             r#"param ones: 3 {{ init: "ones"; }};
             param kernel: Tensor<[1, 1, 2, 2], f32> {{ init: "ones"; }};
+            node row {{ op: reshape(x, shape: [1, N, 3]); }}
             node image {{ op: reshape(x, shape: [1, 1, N, D]); }}
             output {expression};"#
         );

@@ -9,18 +9,22 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use fearless_simd::prelude::*;
+use half::f16;
 
 use super::tile::{Left, Multiplier};
-use crate::runtime::cpu::constants::Workshop;
+use crate::runtime::cpu::constants::{RELEASED_TOGETHER, Workshop};
 use crate::runtime::cpu::conv::Geometry;
 use crate::runtime::cpu::isa::Isa;
+use crate::runtime::cpu::math::from_f16;
 use crate::runtime::cpu::memory::Block;
 use crate::runtime::cpu::product::strip_width;
 use crate::runtime::tensor::{CodedColumn, CodedMatrix, Tensor};
 
 /// As much as a panel of floats takes.
 const PANEL_WORDS: usize = 6 << 10;
-const EACH_BYTE: u32 = 0x0101_0101;
+/// The sum of this many bytes fits 16 bits.
+const MAX_SHORT_SUM: usize = 256;
+pub const EACH_BYTE: u32 = 0x0101_0101;
 
 pub struct Piece {
     pub quads: Range<usize>,
@@ -28,6 +32,10 @@ pub struct Piece {
     pub block: usize,
     /// Where its words start in a strip: the codes, the scales, and then as the fields say.
     pub start: usize,
+    /// Where its scales are, which an earlier piece may hold.
+    scales_start: usize,
+    /// How far f16 scales must be shifted to be the upper halves of their words.
+    shift: u32,
 }
 
 pub struct Panels {
@@ -45,6 +53,8 @@ pub struct Panels {
     pub has_zeros: bool,
     /// Whether signed bytes cannot hold the weights, so that tiles must take the zero points off.
     pub has_offsets: bool,
+    /// Whether scales stay f16. Each then shares its word with the next piece's, or with its sum of bytes.
+    has_half_scales: bool,
     strips: usize,
     strip_words: usize,
     words: Option<Arc<Block>>,
@@ -62,6 +72,8 @@ pub struct Ready<'a> {
     /// The signed bytes, if they are not in the strip.
     unpacked: &'a [u32],
     starts: &'a [u32],
+    /// As f32, if they are not so in the strip.
+    widened: &'a [u32],
     has_nibbles: bool,
     /// What to fetch meanwhile.
     pub ahead: &'a [u32],
@@ -74,13 +86,14 @@ impl<'a> Ready<'a> {
         let (Piece { quads, start, .. }, width) = (&self.pieces[index], self.width);
         let (words, own) = (quads.len() * width, &self.strip[*start..]);
         let starts = &self.starts[index * width..][..width];
-        match self.has_nibbles {
+        let (codes, rest) = match self.has_nibbles {
             true => {
                 let first = (quads.start - self.pieces[0].quads.start) * width;
-                [&self.unpacked[first..][..words], starts, &own[words / 2..]]
+                (&self.unpacked[first..][..words], &own[words / 2..])
             }
-            false => [&own[..words], starts, &own[words..]],
-        }
+            false => own.split_at(words),
+        };
+        [codes, starts, if self.widened.is_empty() { rest } else { &self.widened[index * width..] }]
     }
 }
 
@@ -104,6 +117,10 @@ impl Panels {
             has_nibbles,
             has_zeros: has_zeros || (has_nibbles && coded.levels.len() < 16),
             has_offsets: has_zeros && !has_nibbles,
+            has_half_scales: coded.has_half_scales()
+                && !has_zeros
+                && (coded.levels.len() == 16
+                    || (!has_nibbles && blocks.iter().all(|it| it.len() <= MAX_SHORT_SUM))),
             strips: 0,
             strip_words: 0,
             words: None,
@@ -118,11 +135,17 @@ impl Panels {
             (g.conv.groups * it.strips, ("quads", [g.conv.groups, g.run_floats()]));
         let words = workshop.form(weights, form, strips * it.strip_words, |team, all| {
             team.deal((strips, 8 * all.len()), [all], |ours, [words], _| {
+                let mut kept = None;
                 for (strip, words) in ours.zip(words.chunks_mut(it.strip_words)) {
                     let (group, first) = (strip / it.strips, strip % it.strips * it.width);
                     let count = it.width.min(g.group_filters() - first);
                     let first = group * g.group_filters() + first;
                     it.pack(matrix, first..first + count, bytemuck::cast_slice_mut(words));
+                    let start = *kept.get_or_insert(first);
+                    if (first - start) * matrix.shape()[0] > RELEASED_TOGETHER {
+                        matrix.release(start..first);
+                        kept = Some(first);
+                    }
                 }
             });
         })?;
@@ -152,9 +175,21 @@ impl Panels {
                 }
                 _ => self.layers.push(index..index + 1),
             }
-            let vectors = if self.has_nibbles { quads.len() / 2 + 1 } else { quads.len() + 2 };
-            self.pieces.push(Piece { quads, block, start: self.strip_words });
-            self.strip_words += (vectors + usize::from(self.has_zeros)) * self.width;
+            let (start, codes) = (self.strip_words, quads.len() >> u8::from(self.has_nibbles));
+            let sharing = self
+                .pieces
+                .last()
+                .filter(|it| self.has_half_scales && self.has_nibbles && it.shift == 0);
+            let (scales_start, shift, others) = match sharing {
+                Some(earlier) => (earlier.scales_start, 16, 0),
+                None => (
+                    start + codes * self.width,
+                    0,
+                    1 + usize::from(!self.has_nibbles && !self.has_half_scales),
+                ),
+            };
+            self.pieces.push(Piece { quads, block, start, scales_start, shift });
+            self.strip_words += (codes + others + usize::from(self.has_zeros)) * self.width;
         }
     }
 
@@ -163,7 +198,7 @@ impl Panels {
     }
 
     pub fn working_words(&self) -> usize {
-        2 * self.layer_quads() * self.width
+        3 * self.layer_quads() * self.width
     }
 
     /// Nibbles count from the lowest level, and bytes from the middle one.
@@ -176,10 +211,8 @@ impl Panels {
         for (lane, index) in columns.enumerate() {
             matrix.read(index, &mut column);
             column.codes.iter_mut().for_each(|it| *it = bytes[usize::from(*it)]);
-            for Piece { quads, start, block } in &self.pieces {
-                let (quads, strip) = (&self.quads[quads.clone()], &mut strip[*start..]);
-                let (codes, rest) =
-                    strip.split_at_mut((quads.len() >> u8::from(self.has_nibbles)) * width);
+            for Piece { quads, start, block, scales_start, shift } in &self.pieces {
+                let (quads, at) = (&self.quads[quads.clone()], scales_start + lane);
                 let (scale, zero) = column.scales[*block];
                 let zero = zero - origin;
                 let quad = |rows: &Range<usize>| {
@@ -190,7 +223,7 @@ impl Panels {
                         quad
                     }))
                 };
-                let words = codes[lane..].iter_mut().step_by(width);
+                let words = strip[start + lane..].iter_mut().step_by(width);
                 if self.has_nibbles {
                     let pairs = words.zip(quads.as_chunks().0);
                     pairs.for_each(|(word, [low, high])| *word = quad(low) | quad(high) << 4);
@@ -198,11 +231,19 @@ impl Panels {
                     words.zip(quads).for_each(|(word, rows)| *word = quad(rows));
                     let own = &column.codes[quads[0].start..quads[quads.len() - 1].end];
                     let total: i32 = own.iter().map(|&it| i32::from(it as i8)).sum();
-                    rest[(1 + usize::from(self.has_zeros)) * width + lane] = total as u32;
+                    match self.has_half_scales {
+                        true => strip[at] = u32::from((total + 32768) as u16),
+                        false => {
+                            strip[at + (1 + usize::from(self.has_zeros)) * width] = total as u32
+                        }
+                    }
                 }
-                rest[lane] = scale.to_bits();
+                match self.has_half_scales {
+                    true => strip[at] |= u32::from(f16::from_f32(scale).to_bits()) << (16 - shift),
+                    false => strip[at] = scale.to_bits(),
+                }
                 if self.has_zeros {
-                    rest[width + lane] = zero as u32;
+                    strip[at + width] = zero as u32;
                 }
             }
         }
@@ -212,6 +253,28 @@ impl Panels {
     pub fn strip(&self, group: usize, column: usize) -> &[u32] {
         let all: &[u32] = bytemuck::cast_slice(self.words.as_ref().map_or(&[], |it| it.floats()));
         &all[(group * self.strips + column / self.width) * self.strip_words..]
+    }
+
+    /// One vector of a piece's scales. `words` start at that vector's place in the strip, as for the next.
+    #[inline(always)]
+    pub fn scales<I: Isa>(&self, isa: I, piece: &Piece, words: &[u32]) -> I::Vector {
+        let words = isa.load_bits(&words[piece.scales_start..]);
+        if self.has_half_scales {
+            from_f16(isa, words << piece.shift)
+        } else {
+            I::Vector::from_bits(words)
+        }
+    }
+
+    /// One vector of the sums of a piece's bytes.
+    #[inline(always)]
+    pub fn totals<I: Isa>(&self, isa: I, piece: &Piece, words: &[u32]) -> I::Bits {
+        match self.has_half_scales {
+            true => (isa.load_bits(&words[piece.scales_start..]) & 0xffff) - 32768,
+            false => isa.load_bits(
+                &words[piece.scales_start + (1 + usize::from(self.has_zeros)) * self.width..],
+            ),
+        }
     }
 
     /// For each row and piece, the sum of the bytes less their `zero`.
@@ -239,11 +302,20 @@ impl Panels {
         let strip = self.strip(group, column);
         let (own, width) = (self.layers[layer].clone(), self.width);
         let (pieces, isa) = (&self.pieces[own.clone()], multiplier.isa);
-        let (unpacked, starts) = working.split_at_mut(working.len() / 2);
+        let (unpacked, rest) = working.split_at_mut(working.len() / 3);
+        let (starts, rest) = rest.split_at_mut(rest.len() / 2);
+        let widened = &mut rest[..if self.has_half_scales { pieces.len() * width } else { 0 }];
         isa.run(
             #[inline(always)]
             || {
                 let minus_zero = u32::from(zero).wrapping_neg();
+                for (piece, scales) in pieces.iter().zip(widened.chunks_exact_mut(width)) {
+                    for (at, scales) in
+                        (0..).step_by(I::LANES).zip(scales.chunks_exact_mut(I::LANES))
+                    {
+                        self.scales(isa, piece, &strip[at..]).to_bits().store_slice(scales);
+                    }
+                }
                 for (piece, starts) in pieces.iter().zip(starts.chunks_exact_mut(width)) {
                     let (words, count) = (&strip[piece.start..], piece.quads.len());
                     let first = (piece.quads.start - pieces[0].quads.start) * width;
@@ -257,9 +329,7 @@ impl Panels {
                                 count / 2,
                                 &mut unpacked[first + at..],
                             ),
-                            false => isa.load_bits(
-                                &words[(count + 1 + usize::from(self.has_zeros)) * width + at..],
-                            ),
+                            false => self.totals(isa, piece, &strip[at..]),
                         };
                         (totals * minus_zero).store_slice(starts);
                     }
@@ -277,6 +347,7 @@ impl Panels {
             strip,
             unpacked,
             starts,
+            widened,
             has_nibbles: self.has_nibbles,
             ahead: &ahead[..ahead.len().min(end - pieces[0].start)],
         }

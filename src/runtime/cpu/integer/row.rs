@@ -5,12 +5,10 @@
 
 use fearless_simd::prelude::*;
 
-use super::panels::Panels;
+use super::panels::{EACH_BYTE, Panels};
 use super::sink::Sink;
 use super::tile::Multiplier;
 use crate::runtime::cpu::isa::Isa;
-
-const EACH_BYTE: u32 = 0x0101_0101;
 
 /// A row of bytes that count from 128, ready for every strip.
 #[derive(Clone, Copy)]
@@ -109,10 +107,9 @@ unsafe fn strip<I: Isa, const VECTORS: usize, const NATIVE: bool>(
                         }
                     }
                 } else {
-                    isa.stream(&rest[width..2 * width]);
                     for (vector, sum) in sums.iter_mut().enumerate() {
                         *sum = isa.splat_bits(0)
-                            - (isa.load_bits(&rest[width + vector * I::LANES..]) << 7);
+                            - (panels.totals(isa, piece, &words[vector * I::LANES..]) << 7);
                     }
                     for (&quad, codes) in quads.iter().zip(codes.chunks_exact(width)) {
                         isa.stream(codes);
@@ -126,10 +123,10 @@ unsafe fn strip<I: Isa, const VECTORS: usize, const NATIVE: bool>(
                         }
                     }
                 }
-                let (scales, gain) = (&rest[..width], row.scales[piece.block]);
-                isa.stream(scales);
+                let gain = row.scales[piece.block];
+                isa.stream(&rest[..width.min(rest.len())]);
                 for (vector, total) in totals.iter_mut().enumerate() {
-                    let scale = I::Vector::from_bits(isa.load_bits(&scales[vector * I::LANES..]));
+                    let scale = panels.scales(isa, piece, &words[vector * I::LANES..]);
                     *total = isa.to_floats(sums[vector]).mul_add(scale * gain, *total);
                 }
             }

@@ -10,13 +10,11 @@ use anyhow::Result;
 use fearless_simd::prelude::*;
 
 use super::{Ahead, Finish, Left, Panels, Sink, Target, load_bias};
-use crate::runtime::cpu::constants::Workshop;
+use crate::runtime::cpu::constants::{RELEASED_TOGETHER, Workshop};
 use crate::runtime::cpu::isa::Isa;
+use crate::runtime::cpu::math::from_f16;
 use crate::runtime::cpu::memory::Block;
 use crate::runtime::tensor::{DType, Tensor, mapping};
-
-/// A large table gives back its file's pages after about this many weights, not only at the end.
-const RELEASED_TOGETHER: usize = 4 << 20;
 
 pub struct Halves<I> {
     pub panels: Panels<I>,
@@ -174,15 +172,4 @@ impl<I: Isa> Halves<I> {
             },
         );
     }
-}
-
-/// Of the f16 in each lane's upper half.
-#[inline(always)]
-fn from_f16<I: Isa>(isa: I, halves: I::Bits) -> I::Vector {
-    let size = (halves & 0x7fff_0000) >> 3;
-    // Read as normal, a subnormal has gained a leading one, and lost half of its fraction.
-    let normal = I::Vector::from_bits(size + (112 << 23));
-    let finite = isa.at_most(normal, normal.mul_add(2.0, isa.splat(-1.0 / 16384.0)));
-    let size = finite.simd_lt(65536.0).select(finite, I::Vector::from_bits(size | 0x7f80_0000));
-    I::Vector::from_bits(size.to_bits() | (halves & 0x8000_0000))
 }
