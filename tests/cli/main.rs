@@ -3,10 +3,12 @@
 mod bad_input;
 mod bench;
 mod convert;
+mod families;
 mod infer;
 mod infer_images;
 mod infer_tensors;
 mod inspect;
+mod language;
 mod long_runs;
 mod manual;
 mod models;
@@ -17,4 +19,5 @@ mod quantize;
 mod sandbox;
 mod tables;
 mod texts;
+mod tiny;
 mod train;

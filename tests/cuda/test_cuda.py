@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import repositories
 from safetensors.numpy import load_file
 
 PROJECT = Path(__file__).parents[2]
@@ -145,6 +146,16 @@ def test_a_model_is_quantized_and_run(gpu, flags):
     on_gpu, on_cpu = gpu.json(command)["metrics"], gpu.json(f"{command} --device cpu")["metrics"]
     assert on_gpu["accuracy"] == on_cpu["accuracy"] >= 0.9
     assert on_gpu["loss"] == pytest.approx(on_cpu["loss"], abs=1e-3)
+
+
+@pytest.mark.parametrize("case", ["llama", "mistral"])
+def test_a_language_model_writes_from_its_cache_as_on_the_cpu(gpu, case):
+    repositories.write(repositories.cases()[case], Path("tiny"))
+    gpu.run("quantize --int4 tiny --no-calibration --device cpu -o small.gguf")
+    for model in ("tiny", "small.gguf")[: 2 if case == "llama" else 1]:
+        command = f"infer {model} --raw --prompt worms --temperature 0 --max-tokens 9"
+        on_gpu, on_cpu = gpu.json(command), gpu.json(f"{command} --device cpu")
+        assert on_gpu["device"] == "cuda:0" and on_gpu["tokens"] == on_cpu["tokens"]
 
 
 def test_profile_bench_and_inspect_use_it(gpu):
