@@ -108,7 +108,8 @@ fn rows_indexed(model: &Model, nodes: &[&Node], input: &str) -> Option<usize> {
             };
             shape.get(axis as usize).copied()
         }));
-        if carries(0) && CARRIERS.contains(&node.op_type.as_str()) {
+        let is_chosen = node.op_type == "Where" && (carries(1) || carries(2));
+        if is_chosen || carries(0) && CARRIERS.contains(&node.op_type.as_str()) {
             carrying.extend(node.outputs.iter().map(String::as_str));
         }
     }
@@ -163,7 +164,8 @@ mod tests {
         let nodes = vec![
             node("Flatten", &["input_ids"], "flat"),
             node("Cast", &["table"], "wide"),
-            node("Gather", &["wide", "flat"], "y"),
+            node("Where", &["is_negative", "end", "flat"], "safe"),
+            node("Gather", &["wide", "safe"], "y"),
         ];
         let table = Tensor::filled(DType::F16, &[3, 8], 0.0);
         let model = Model {

@@ -36,7 +36,8 @@ fn embeddings_are_pooled_as_in_sentence_transformers_whatever_they_are_batched_w
     let cases = ["mean", "cls", "max"];
     let sandbox = Sandbox::with_tiny(&cases);
     let order = [1, 0, 2, 0, 1, 1, 0];
-    sandbox.write("lines.txt", format!("\u{feff}{}\r\n", order.map(|it| TEXTS[it]).join("\r\n")));
+    sandbox
+        .write("lines.txt", format!("\u{feff}{}\r\n \r\n", order.map(|it| TEXTS[it]).join("\r\n")));
     for case in cases {
         let answers = sandbox
             .run(&format!("infer {case} --lines lines.txt --json -fo all.safetensors"))

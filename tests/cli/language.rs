@@ -140,8 +140,9 @@ fn writing_stops_where_it_is_told_to() {
 
 #[test]
 fn tract_writes_the_same_without_a_cache() {
-    let sandbox = Sandbox::with_tiny(&["gpt2", "llama"]);
-    for case in ["gpt2", "llama"] {
+    let sandbox = Sandbox::with_tiny(&["gpt2", "llama", "mistral", "mean"]);
+    sandbox.run_with("infer mean --verify --text", &[TEXTS[1]]).exits(0).says("agree");
+    for case in ["gpt2", "llama", "mistral"] {
         assert_eq!(
             sandbox.chat(&format!("{case} --engine tract"))["tokens"],
             expected(case)["chat"]

@@ -102,7 +102,8 @@ pub fn run(job: Job) -> Result<()> {
         usage("its scores have a row for each token, so they are not saved; use --json")
     );
     let file = flags.lines.as_deref().map(read_text).transpose()?.unwrap_or_default();
-    let texts = Vec::from_iter(flags.text.iter().map(String::as_str).chain(file.lines()));
+    let texts =
+        Vec::from_iter(flags.text.iter().map(String::as_str).chain(file.trim_end().lines()));
     let widest = texts.iter().take(GROUP).map(|it| measure_text_width(&printable(it))).max();
     let column = job.context.results.is_terminal().then(|| widest.unwrap_or(0).min(TEXT_COLUMN));
     let progress = Progress::new(&job.context.console, texts.len() as u64);

@@ -15,11 +15,12 @@ const USUAL_TARGETS: [&str; 5] = ["label", "labels", "class", "target", "sentime
 /// with a usual name, or else the one with the shortest cells.
 pub fn columns(sheet: &Sheet, target: Option<&str>, ignored: &[String]) -> Result<Vec<String>> {
     let ignored = ignored.iter().map(|it| sheet.find(it)).collect::<Result<Vec<_>>>()?;
-    let mut kept = Vec::from_iter((0..sheet.names.len()).filter(|it| !ignored.contains(it)));
+    let length = |column: &usize| sheet.cells(*column).map(str::len).sum::<usize>();
+    let mut kept =
+        Vec::from_iter((0..sheet.names.len()).filter(|it| !ignored.contains(it) && length(it) > 0));
     let usual =
         kept.iter().copied().find(|&it| USUAL_TARGETS.contains(&&*sheet.names[it].to_lowercase()));
-    let shortest =
-        kept.iter().copied().min_by_key(|&it| sheet.cells(it).map(str::len).sum::<usize>());
+    let shortest = kept.iter().copied().min_by_key(length);
     let target = target
         .map(|it| sheet.find(it))
         .transpose()?
@@ -27,6 +28,12 @@ pub fn columns(sheet: &Sheet, target: Option<&str>, ignored: &[String]) -> Resul
         .or(shortest)
         .context("every column is ignored")?;
     kept.retain(|&it| it != target && !super::fit::is_numeric(sheet.cells(it)));
+    // Beside the longest, a column of single words holds ids or tags.
+    let longest = kept.iter().copied().max_by_key(length);
+    let is_prose = |cell: &&str| cell.contains(' ') || !cell.is_ascii();
+    kept.retain(|&it| {
+        Some(it) == longest || 2 * sheet.cells(it).filter(is_prose).count() > sheet.rows()
+    });
     let mut names = Vec::from_iter(kept.into_iter().map(|it| sheet.names[it].clone()));
     ensure!(!names.is_empty(), "it has no column of texts besides {:?}", sheet.names[target]);
     ensure!(
@@ -49,12 +56,13 @@ pub fn dataset(sheet: &Sheet, model: &Model, listener: &mut dyn Listener) -> Res
     let language = model.card.language.as_ref().filter(|it| it.purpose == Purpose::Classes);
     let language =
         language.context("it is a table, but the model does not give each text one class")?;
-    let names = if language.columns.len() < 2 {
-        columns(sheet, None, &[])?
-    } else {
-        language.columns.clone()
-    };
+    let is_guessed = language.columns.len() < 2;
+    let names = if is_guessed { columns(sheet, None, &[])? } else { language.columns.clone() };
     let (target, texts) = names.split_last().expect("there are two or more");
+    if is_guessed {
+        listener
+            .note(format!("Taking {} for the text, and {target:?} for its class", some_of(texts)));
+    }
     let texts = texts.iter().map(|it| sheet.find(it)).collect::<Result<Vec<_>>>()?;
     let ((rows, found, class_of_each), tokenizer) =
         (labelled(sheet, target)?, Tokenizer::new(language)?);
@@ -88,4 +96,20 @@ pub fn dataset(sheet: &Sheet, model: &Model, listener: &mut dyn Listener) -> Res
     let inputs = padded(&Vec::from_iter(&all), length, &model.graph()?.inputs)?;
     let columns = inputs.into_iter().chain([targets]).map(Column::of).collect();
     Ok(Dataset { columns, unit: Unit::Row, classes: numbers.iter().max().map(|it| it + 1) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_and_empty_columns_are_no_texts() {
+        for (table, expected) in [
+            ("id,note,kind,\nrow-1,it is good,y,\nrow-2,it is bad,n,\n", "note kind"),
+            ("label,ask,reply\nyes,is it,it is\nno,何ですか,それではない\n", "ask reply label"),
+        ] {
+            let sheet = Sheet::parse(table).unwrap();
+            assert_eq!(columns(&sheet, None, &[]).unwrap().join(" "), expected);
+        }
+    }
 }

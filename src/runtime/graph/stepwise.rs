@@ -34,8 +34,9 @@ impl Graph {
                     (node.attributes.remove("is_causal")? == Attribute::Int(1)).then_some(())?;
                     // The only mask that is known is a band.
                     if let [mask, rest @ ..] = mask {
+                        let bias = producers.get(&**mask).filter(|it| it.op_type == "Where")?;
                         let band = producers
-                            .get(&**mask)
+                            .get(&**bias.inputs.first()?)
                             .filter(|it| it.op_type == "Trilu" && rest.is_empty())?;
                         let window = 1 - constant(band.inputs.get(1)?)?;
                         node.attributes.insert("window".into(), Attribute::Int(window));

@@ -52,10 +52,12 @@ fn attention(site: &mut Site) -> Result<Value> {
     let (b, pairs) = (&mut *site.b, [queries.shape[1].clone(), keys.shape[1].clone()]);
     let mask = match (mask, window) {
         (None, None) => None,
-        (None, Some(window)) if is_causal => Some(b.band(&pairs, window.to::<Size>()?.factor)),
+        (None, Some(window)) if is_causal => {
+            Some(b.band(dtype, &pairs, window.to::<Size>()?.factor))
+        }
         (Some(mask), None) => {
             b.require_shape(&mask.shape, &keys.shape[..2], "the mask must be [batch, positions]")?;
-            Some(b.padding(&mask, &pairs))
+            Some(b.padding(dtype, &mask, &pairs))
         }
         _ => bail!("a `window` needs `causal`, and takes no mask"),
     };
@@ -64,21 +66,29 @@ fn attention(site: &mut Site) -> Result<Value> {
 }
 
 impl Builder {
-    /// True for the keys that are less than `window` before their query.
-    fn band(&mut self, pairs: &[Size], window: usize) -> Operand {
-        self.shared(format!("band {pairs:?} {window}"), |b| {
+    /// What to add to the scores so that only those `seen` count. tract takes no mask of truths.
+    fn bias(&mut self, dtype: DType, seen: &Operand) -> Operand {
+        let [zero, lowest] = [0.0, f64::NEG_INFINITY].map(|it| self.float(dtype, it));
+        self.node("Where", &[seen, &zero, &lowest], &[], dtype, &seen.shape)
+    }
+
+    /// Hides the keys that are `window` or more before their query.
+    fn band(&mut self, dtype: DType, pairs: &[Size], window: usize) -> Operand {
+        self.shared(format!("band {dtype} {pairs:?} {window}"), |b| {
             let (yes, lowest) =
                 (b.float(DType::Bool, 1.0), b.float(DType::I64, 1.0 - window as f64));
             let all = b.expand(&yes, pairs);
-            b.map("Trilu", &[&all, &lowest], &[])
+            let seen = b.map("Trilu", &[&all, &lowest], &[]);
+            b.bias(dtype, &seen)
         })
     }
 
     /// `mask` for every query: ONNX Runtime does not broadcast it along them.
-    fn padding(&mut self, mask: &Operand, [queries, keys]: &[Size; 2]) -> Operand {
-        self.shared(format!("padding {} {queries}", mask.name), |b| {
+    fn padding(&mut self, dtype: DType, mask: &Operand, [queries, keys]: &[Size; 2]) -> Operand {
+        self.shared(format!("padding {dtype} {} {queries}", mask.name), |b| {
             let (batch, truths) = (&mask.shape[0], b.cast(mask, DType::Bool));
             let row = b.reshape(&truths, &[batch.clone(), 1.into(), 1.into(), keys.clone()]);
+            let row = b.bias(dtype, &row);
             b.expand(&row, &[batch.clone(), 1.into(), queries.clone(), keys.clone()])
         })
     }
