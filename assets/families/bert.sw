@@ -19,6 +19,7 @@
     // From sentence-transformers' files.
     pooling_mode: "mean";
     normalizes: false;
+    truncate_dim: hidden_size;
 
     fills_masks: head == "MaskedLM" || head == "PreTraining";
     purpose: if head == "SequenceClassification" { "classes" } else { if head == "TokenClassification" { "tags" } else { "embedding" } };
@@ -66,7 +67,8 @@
             if pooling_mode == "max" { max(states + (weights - 1) * 1e9, dim: 1) } else { mean }
         };
     };
-    output y: if normalizes { onnx("LpNormalization", pooled) } else { pooled };
+    node whole { op: if normalizes { onnx("LpNormalization", pooled) } else { pooled }; };
+    output y: if truncate_dim < hidden_size { slice(whole, size: truncate_dim) } else { whole };
 }
 
 @graph Classes(states: ?) {

@@ -8,12 +8,14 @@
     n_embd: 768;
     n_inner: 4 * n_embd;
     n_layer: 12;
-    n_head: 12;
+    num_attention_heads: 12;
+    n_head: num_attention_heads;
     activation_function: "gelu_new";
     layer_norm_epsilon: 1e-5;
     scale_attn_weights: true;
     scale_attn_by_inverse_layer_idx: false;
     add_cross_attention: false;
+    is_causal: true;
     tie_word_embeddings: true;
 
     purpose: "generation";
@@ -53,6 +55,7 @@
 @graph Forward(input_ids: Tensor<[batch, sequence], i64>) {
     @assert head == "" || head == "CausalLM", "architectures must name GPT2LMHeadModel";
     @assert !add_cross_attention, "add_cross_attention is not supported";
+    @assert is_causal, "is_causal must be true";
     param table: Tensor<[vocab_size, n_embd], f32> { key: "transformer.wte.weight"; };
     param positions: Tensor<[n_positions, n_embd], f32> { key: "transformer.wpe.weight"; };
     param own_head: Tensor<[vocab_size, n_embd], f32> { key: "lm_head.weight"; when: !tie_word_embeddings; };

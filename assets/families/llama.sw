@@ -17,9 +17,11 @@
     attention_bias: false;
     mlp_bias: false;
     max_position_embeddings: 2048;
+    is_causal: true;
 
-    sliding_window: null;
-    use_sliding_window: model_type == "mistral";
+    sliding_window: 4096;
+    use_sliding_window: false;
+    has_window: sliding_window > 0 && (model_type == "mistral" || (model_type == "qwen2" && use_sliding_window));
     max_window_layers: if model_type == "qwen2" { 28 } else { 0 };
     layer_types: null;
 
@@ -42,7 +44,8 @@
     qkv_bias: model_type == "qwen2" || attention_bias;
     turn: 6.283185307179586;
     purpose: "generation";
-    context: max_position_embeddings;
+    stretched: if rope_type == "yarn" { factor * original_max_position_embeddings } else { 0 };
+    context: if stretched > max_position_embeddings { stretched } else { max_position_embeddings };
 }
 
 @graph Dense(x: Tensor<[N, T, I], f32>, outputs: ?, has_bias: ?) {
@@ -100,7 +103,7 @@
     node slides {
         op: if layer_types == null { round >= max_window_layers } else { item(layer_types, round) == "sliding_attention" };
     };
-    node window { op: if use_sliding_window && slides { sliding_window } else { null }; };
+    node window { op: if has_window && slides { sliding_window } else { null }; };
     node queries { op: Dense(x, num_attention_heads * head_dim, qkv_bias, scope: "q_proj"); };
     node keys { op: Dense(x, num_key_value_heads * head_dim, qkv_bias, scope: "k_proj"); };
     node values { op: Dense(x, num_key_value_heads * head_dim, qkv_bias, scope: "v_proj"); };
@@ -127,6 +130,8 @@
 
 @graph Forward(input_ids: Tensor<[batch, sequence], i64>) {
     @assert head == "" || head == "CausalLM", "architectures must name a model for CausalLM";
+    @assert is_causal, "is_causal must be true";
+    @assert rope_type != "dynamic" || sequence <= max_position_embeddings, "dynamic RoPE is not supported past max_position_embeddings";
     param table: Tensor<[vocab_size, hidden_size], f32> { key: "model.embed_tokens.weight"; };
     param own_head: Tensor<[vocab_size, hidden_size], f32> { key: "lm_head.weight"; when: !tie_word_embeddings; };
 

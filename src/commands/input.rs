@@ -87,6 +87,16 @@ fn find(argument: &Path, purpose: Use, reporting: &Reporting) -> Result<Found> {
     if name.chars().all(char::is_alphanumeric) && !argument.exists() {
         bail!("{name}: there is no such file, and the built-in networks are {}", networks::names());
     }
+    let on_the_hub = name.trim_start_matches("https://huggingface.co/");
+    if let Some((owner, rest)) = on_the_hub.split_once('/')
+        && !rest.contains('/')
+        && !formats::MODEL_EXTENSIONS.contains(&&*formats::extension_of(argument))
+        && !owner.contains([':', '.'])
+        && !owner.is_empty()
+        && !Path::new(owner).exists()
+    {
+        bail!("{name}: there is no such file; for a model on the hub, write hf:{on_the_hub}");
+    }
     let Opened { format, size_bytes, content } = open_path(argument, purpose, reporting)?;
     Ok(match content {
         Content::Model(model) => {

@@ -21,6 +21,8 @@ pub fn render(
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_fuel(Some(MAX_STEPS));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment
+        .add_test("iterable", |it: &Value| !it.is_none() && minijinja::tests::is_iterable(it));
     environment.add_function("raise_exception", |message: String| {
         Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
     });
@@ -57,7 +59,7 @@ mod tests {
         let special_tokens = [("bos_token".into(), "<s>".into())].into();
         let language = Language { special_tokens, ..Language::default() };
         let template = "{{ bos_token }}\n{% for m in messages %}\n  {% generation %}[{{ m.role.upper() }}] {{ m['content'].strip() }}\n\
-            {% endgeneration %}\n{% endfor %}\n{% if tools is not none %}tools{% endif %}{% if add_generation_prompt %}>{% endif %}";
+            {% endgeneration %}\n{% endfor %}\n{% if tools is not none or tools is iterable %}tools{% endif %}{% if add_generation_prompt %}>{% endif %}";
         let text = render(template, &language, Some("Be brief."), " a <b> {{ c }} ").unwrap();
         assert_eq!(text, "<s>\n[SYSTEM] Be brief.\n[USER] a <b> {{ c }}\n>");
         for (template, cause) in [

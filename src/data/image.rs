@@ -109,7 +109,10 @@ fn resized(picture: DynamicImage, preprocessing: &ImagePreprocessing) -> Vec<u8>
         preprocessing;
     let resize =
         if let Fit::Crop { resize } = fit { resize } else { Resize::Exact([height, width]) };
-    let pixels = opaque_pixels(picture, channels);
+    let pixels = opaque_pixels(
+        if resizer == Resizer::Pillow { on_white(picture) } else { picture },
+        channels,
+    );
     // Sizes and offsets are rounded as in torchvision.
     let size = match resize {
         Resize::Exact(size) => size,
@@ -119,7 +122,8 @@ fn resized(picture: DynamicImage, preprocessing: &ImagePreprocessing) -> Vec<u8>
     };
     let window = [(size[0], height), (size[1], width)].map(|(whole, kept)| {
         let half = whole.saturating_sub(kept) as f64 / 2.0;
-        let start = if resizer == Resizer::Pillow { half.round_ties_even() } else { half } as usize;
+        let start =
+            if resizer == Resizer::Transformers { half } else { half.round_ties_even() } as usize;
         start..start + kept
     });
     pixels.resized(size, window, (interpolation, resizer)).planes()
@@ -201,7 +205,7 @@ fn is_whole_jpeg(bytes: &[u8]) -> bool {
 
 fn opaque_pixels(picture: DynamicImage, channels: usize) -> Pixels {
     let size = [picture.height() as usize, picture.width() as usize];
-    let colours = on_white(picture).into_rgb8();
+    let colours = picture.into_rgb8();
     // ITU-R 601 luma in 16-bit fixed point, as Pillow makes grey.
     let grey = |pixel: &image::Rgb<u8>| {
         let [red, green, blue] = pixel.0.map(u32::from);

@@ -35,13 +35,16 @@ impl Pixels {
         let [rows_lost, columns_lost] =
             [0, 1].map(|axis| self.size[axis].saturating_sub(size[axis]));
         // Each pass rounds, so their order shows. This is Pillow 13's.
-        let axes =
-            if rows_lost > 2 * columns_lost && like == Resizer::Pillow { [0, 1] } else { [1, 0] };
+        let axes = if rows_lost > 2 * columns_lost && like != Resizer::Transformers {
+            [0, 1]
+        } else {
+            [1, 0]
+        };
         axes.into_iter().fold(self, |picture, axis| {
             let old = picture.size[axis];
             let taps = |at| Taps::new(at, old, size[axis], by);
             let bits = match like {
-                Resizer::Pillow => FRACTION_BITS,
+                Resizer::Pillow | Resizer::Timm => FRACTION_BITS,
                 // As many as leave the largest weight of the whole axis within an i16.
                 Resizer::Transformers => {
                     let largest =

@@ -1,7 +1,7 @@
 //! Texts to tokens and back, by a model's own tokenizer.
 
 use anyhow::{Context, Result, anyhow, bail};
-use tokenizers::{DecodeOptions, EncodeOptions, Inputs, TruncationParams};
+use tokenizers::{DecodeOptions, EncodeOptions, Inputs, TruncationDirection, TruncationParams};
 
 use crate::model::Language;
 use crate::runtime::graph::ValueInfo;
@@ -50,7 +50,11 @@ impl<'a> Tokenizer<'a> {
         let first = cased(format!("{prefix}{}", texts[0]));
         let inputs =
             texts.get(1).map_or(first.clone().into(), |&it| (first, cased(it.into())).into());
-        let options = most.map_or(whole(), |it| whole().with_truncation(TruncationParams::new(it)));
+        let mut cut = TruncationParams::new(most.unwrap_or_default());
+        if self.language.cuts_start {
+            cut.direction = TruncationDirection::Left;
+        }
+        let options = most.map_or(whole(), |_| whole().with_truncation(cut));
         self.run(inputs, &options)
     }
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientBuilder, HFError, HFRepositorySync, RepoTypeModel};
 
-use super::repository::{self, CONFIG, SETTINGS_FILES, TOKENIZER_FILES};
+use super::repository::{self, CONFIG, MODULES, OWN_FAMILY, SETTINGS_FILES, TOKENIZER_FILES};
 use super::shards;
 
 const PREFIX: &str = "hf:";
@@ -81,11 +81,16 @@ impl Reference {
         let cached = self
             .snapshot()
             .map(|it| it.join(&self.path))
-            .filter(|it| it.is_file() || shards::model_in(it).is_ok());
+            .filter(|it| it.is_file() || shards::model_in(it).is_ok())
+            .filter(|it| {
+                !repository::may_have_modules(it)
+                    || it.join(MODULES).is_file()
+                    || self.absence(MODULES).is_some_and(|it| it.exists())
+            });
         if is_set("HF_HUB_OFFLINE") || is_set("TRANSFORMERS_OFFLINE") {
             return Ok((
                 cached.context(
-                    "it is not in the cache, and HF_HUB_OFFLINE is set; unset that to download it",
+                    "the cache does not have all of it, and HF_HUB_OFFLINE is set; unset that to download it",
                 )?,
                 None,
             ));
@@ -106,6 +111,13 @@ impl Reference {
         let commit = fs::read_to_string(own.join("refs").join(&self.revision))
             .unwrap_or(self.revision.clone());
         Some(own.join("snapshots").join(commit.trim())).filter(|it| it.is_dir())
+    }
+
+    /// The empty file by which the cache remembers that the repository has no file `name`.
+    fn absence(&self, name: &str) -> Option<PathBuf> {
+        let snapshot = self.snapshot()?;
+        let own = snapshot.parent()?.with_file_name(".no_exist").join(snapshot.file_name()?);
+        Some(own.join(&self.path).join(name))
     }
 
     fn listing(&self) -> Result<Listing<'_>> {
@@ -218,7 +230,11 @@ impl Listing<'_> {
             .parent()
             .context("the cache has no such folder")?
             .to_owned();
-        if purpose == Use::Running {
+        if let Some(mark) = self.reference.absence(MODULES).filter(|_| !within.contains(MODULES)) {
+            // A cache that cannot be written serves all the same, while the hub answers.
+            let _ = fs::create_dir_all(mark.with_file_name("")).and_then(|()| fs::write(mark, ""));
+        }
+        if purpose == Use::Running && !within.contains(OWN_FAMILY) {
             repository::check_family(&local)?;
         }
         let tokenizer = TOKENIZER_FILES

@@ -15,7 +15,7 @@ pub mod networks;
 mod npy;
 pub mod onnx;
 mod pytorch;
-mod repository;
+pub mod repository;
 pub mod safetensors;
 mod scales;
 mod shards;
@@ -39,6 +39,9 @@ use identify::{HEAD_BYTES, Signature, identify};
 use crate::model::Stored;
 use crate::runtime::tensor::mapping::map;
 
+/// Of the files that are likely to hold a model.
+pub const MODEL_EXTENSIONS: [&str; 10] =
+    ["safetensors", "onnx", "gguf", "hrry", "hurray", "shrew", "pt", "pth", "ckpt", "bin"];
 const GET_IT_AGAIN: &str = "download, copy or save it again";
 /// More than this from a pipe goes to a temporary file.
 const MAX_HELD_BYTES: u64 = 16 << 20;

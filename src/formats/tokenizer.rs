@@ -49,11 +49,13 @@ pub struct Parts {
 
 impl Parts {
     /// A token that is found in a text before anything else is done to that.
-    pub fn add_token(&mut self, id: u64, content: &str, is_special: bool) {
+    pub fn add_token(&mut self, id: u64, content: &str, is_special: bool) -> &mut Value {
+        let at = self.added_tokens.len();
         self.added_tokens.push(json!({
             "id": id, "content": content, "special": is_special,
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
         }));
+        &mut self.added_tokens[at]
     }
 
     /// Puts the tokens `first` and `last`, each with its id, around every text.

@@ -210,13 +210,15 @@ impl Interpolation {
     }
 }
 
-/// Whose rounding the resizing and the cropping follow.
+/// Whose rounding the resizing and the cropping follow. The last two drop an alpha channel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Resizer {
-    /// Pillow under torchvision's transforms, as timm uses them.
+    /// Pillow under torchvision's transforms.
     #[default]
     Pillow,
+    /// The same.
+    Timm,
     /// PyTorch's filters for bytes, and a crop that starts at the earlier of two pixels.
     Transformers,
 }

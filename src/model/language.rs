@@ -25,6 +25,8 @@ pub struct Language {
     pub prefix: String,
     /// Whether texts are put in lower case first.
     pub lower_case: bool,
+    /// Whether a text that is cut loses its start, and not its end.
+    pub cuts_start: bool,
     /// How many tokens of a long text it learns from at a time, or is scored on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub passage: Option<usize>,

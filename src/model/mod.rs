@@ -46,7 +46,7 @@ impl Model {
     pub fn graph(&self) -> Result<&Graph> {
         self.graph.as_ref().context(
             "it holds weights but no graph, so nothing says what to compute; \
-             name its .sw program, and these with --weights",
+             name its folder if that has a config.json, or else its .sw program, and these with --weights",
         )
     }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use image::RgbImage;
+use image::{DynamicImage, RgbImage};
 use serde_json::json;
 
 use crate::sandbox::Sandbox;
@@ -88,10 +88,11 @@ fn bert_s_heads_score_as_in_transformers() {
 fn images_are_read_and_classified_as_in_transformers_and_timm() {
     let cases = ["vit", "bottleneck", "basic", "timm"];
     let sandbox = Sandbox::with_tiny(&cases);
-    RgbImage::from_raw(58, 75, noise("picture", 75 * 58 * 3).collect())
-        .unwrap()
-        .save(sandbox.path("picture.png"))
-        .unwrap();
+    let colours = RgbImage::from_raw(58, 75, noise("picture", 75 * 58 * 3).collect()).unwrap();
+    // Both libraries drop the alpha.
+    let mut picture = DynamicImage::from(colours).into_rgba8();
+    picture.pixels_mut().for_each(|it| it[3] = it[0]);
+    picture.save(sandbox.path("picture.png")).unwrap();
     for case in cases {
         sandbox.run(&format!("infer {case} picture.png -fo out.safetensors")).exits(0);
         assert_ends_like(
@@ -147,6 +148,14 @@ fn settings_that_would_change_the_result_are_refused() {
             "rope_type must be",
         ),
         ("llama", "config.json", "partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("llama", "config.json", "is_causal", json!(false), "is_causal"),
+        (
+            "llama",
+            "tokenizer_config.json",
+            "split_special_tokens",
+            json!(true),
+            "split_special_tokens",
+        ),
         ("llama", "config.json", "hidden_act", json!("mish"), "\"mish\" is not one of"),
         (
             "llama",
@@ -180,6 +189,73 @@ fn settings_that_would_change_the_result_are_refused() {
                 .is_object()
         );
     }
+}
+
+#[test]
+fn settings_that_transformers_passes_over_change_nothing() {
+    for (case, changes) in [
+        ("llama", json!({"sliding_window": 4, "use_sliding_window": true})),
+        ("mistral", json!({"use_sliding_window": false})),
+        // Its file has a table of scores with values of its own.
+        ("mistral", json!({"tie_word_embeddings": true})),
+        (
+            "llama",
+            json!({"rope_scaling": {"rope_type": "default", "type": "linear", "factor": 4.0}}),
+        ),
+    ] {
+        let sandbox = Sandbox::with_tiny(&[case]);
+        sandbox.edit(&format!("{case}/config.json"), |it| {
+            it.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone())
+        });
+        assert_ends_like(
+            &sandbox.logits(case, case),
+            &expected(case)["logits"],
+            1e-4,
+            &changes.to_string(),
+        );
+    }
+}
+
+#[test]
+fn yarn_lengthens_the_context_and_dynamic_scaling_does_not() {
+    let sandbox = Sandbox::with_tiny(&["llama"]);
+    sandbox.edit("llama/config.json", |it| it["max_position_embeddings"] = json!(32));
+    sandbox.edit("llama/generation_config.json", |it| {
+        *it = json!({"max_new_tokens": 3, "eos_token_id": []})
+    });
+    let scale = |kind| {
+        sandbox.edit("llama/config.json", |it| {
+            it["rope_scaling"] = json!({"type": kind, "factor": 4.0})
+        })
+    };
+    scale("yarn");
+    let answer = sandbox.run_with("infer llama --raw --json --prompt", &[STORY]).json();
+    assert!(
+        answer["prompt_tokens"] == 74 && answer["tokens"].as_array().unwrap().len() == 3,
+        "{answer}"
+    );
+    scale("dynamic");
+    sandbox.run("bench llama --shape 1x40").exits(1).says("dynamic RoPE");
+}
+
+#[test]
+fn the_files_beside_a_tokenizer_and_a_pooling_count() {
+    let sandbox = Sandbox::with_tiny(&["mean", "tags"]);
+    let embed = || numbers(&sandbox.run("infer mean --json --text worms").json()["embedding"]);
+    let whole = embed();
+    sandbox.edit("mean/config_sentence_transformers.json", |it| it["truncate_dim"] = json!(5));
+    assert_eq!(embed(), whole[..5]);
+    sandbox.run("infer mean --query a --text b").exits(2).says("reranker");
+
+    let words = String::from_utf8(sandbox.read("tags/vocab.txt")).unwrap();
+    let (kept, _) = words.trim_end().rsplit_once('\n').unwrap();
+    sandbox.write("tags/vocab.txt", kept);
+    sandbox.write("tags/added_tokens.json", json!({"<new>": kept.lines().count()}).to_string());
+    sandbox.edit("tags/tokenizer_config.json", |it| {
+        (it["truncation_side"], it["model_max_length"]) = (json!("left"), json!(3));
+    });
+    let tags = sandbox.run_with("infer tags --truncate --json --text", &["the shrew<new>"]).json();
+    assert_eq!(tags["tokens"][1]["token"], "<new>", "{tags}");
 }
 
 #[test]

@@ -103,6 +103,24 @@ fn quantizing_gives_one_file_and_gguf_rounds_no_further() {
 }
 
 #[test]
+fn the_manual_s_family_runs_and_its_folder_is_quantized_whole() {
+    let (sandbox, manual) =
+        (Sandbox::with_tiny(&["llama"]), fs::read_to_string(project_file("docs/hub.md")).unwrap());
+    let program = manual.split("```text\n").nth(1).unwrap().split("```").next().unwrap();
+    sandbox.write("own/model.sw", program);
+    sandbox.run("convert llama/model.safetensors own/model.safetensors --only *embed* --rename model.embed_tokens=embed").exits(0);
+    sandbox.write("own/config.json", r#"{"model_type": "bigram", "vocab_size": 352}"#);
+    sandbox.write("own/tokenizer.json", sandbox.read("llama/tokenizer.json"));
+    sandbox.run("quantize own").exits(0);
+    sandbox.run("infer own.int8.safetensors --prompt the --max-tokens 2").exits(0);
+
+    let mut bare = sandbox.command("quantize --no-calibration");
+    assert!(bare.current_dir(sandbox.path("llama")).output().unwrap().status.success());
+    sandbox.run("infer llama/llama.int8.safetensors --prompt the --max-tokens 2").exits(0);
+    sandbox.run("infer someone/model --prompt the").exits(1).says("hf:someone/model");
+}
+
+#[test]
 fn a_language_model_of_version_1_still_chats() {
     let sandbox = Sandbox::new();
     sandbox.write(

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import repositories
@@ -54,9 +56,9 @@ def hub(shrew, tmp_path):
     clean = {name: it for name, it in os.environ.items() if not name.startswith(("HF_", "HUGG"))}
     own = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "*"}
 
-    def infer(model, status=0, **settings):
+    def infer(model, status=0, flags=PROMPT, **settings):
         environment = clean | own | {"HF_HOME": str(tmp_path / "home")} | settings
-        command = [shrew, "infer", model, *PROMPT]
+        command = [shrew, "infer", model, *flags]
         ran = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert ran.returncode == status, ran.stderr
         return ran.stderr if status else json.loads(ran.stdout)
@@ -102,3 +104,21 @@ def test_refusals_are_plain(hub):
     odd = repositories.write(CASES["llama"], hub.folder / "odd")
     (odd / "config.json").write_text('{"model_type": "mamba"}')
     assert "mamba" in hub.infer("hf:me/odd", 1) and hub.sent == ["config.json"]
+
+
+def test_a_cache_that_may_lack_the_pooling_is_not_trusted(hub, tmp_path):
+    offline = {"flags": ["--text", "worms", "--json"], "HF_HUB_OFFLINE": "1"}
+    folder = repositories.write(CASES["mean"], hub.folder / "tiny")
+    (folder / "modules.json").unlink()
+    expected = hub.infer("hf:me/tiny", flags=offline["flags"])
+    assert hub.infer("hf:me/tiny", **offline) == expected
+    (tmp_path / f"home/hub/models--me--tiny/.no_exist/{COMMIT}/modules.json").unlink()
+    assert "does not have all of it" in hub.infer("hf:me/tiny", 1, **offline)
+
+
+def test_a_repository_may_bring_its_family(hub):
+    folder = repositories.write(CASES["gpt2"], hub.folder / "tiny")
+    expected, config = hub.infer(folder)["tokens"], folder / "config.json"
+    config.write_text(config.read_text().replace('"gpt2"', '"mine"'))
+    shutil.copy(Path(__file__).parents[2] / "assets/families/gpt2.sw", folder / "model.sw")
+    assert hub.infer("hf:me/tiny")["tokens"] == expected

@@ -60,7 +60,7 @@ pub struct Args {
     data_dir: Option<PathBuf>,
 
     /// With --dataset, score a text this many tokens at a time [default: as it was trained, or 512]
-    #[arg(long, value_name = "N", value_parser = count, requires = "dataset")]
+    #[arg(long, value_name = "N", value_parser = count, requires = "dataset", conflicts_with_all = ["asked", "given", "tensors"])]
     context: Option<usize>,
 
     /// With --dataset, print the confusion matrix too

@@ -101,6 +101,12 @@ pub fn run(job: Job) -> Result<()> {
         job.output.is_none() || language.purpose != Purpose::Tags,
         usage("its scores have a row for each token, so they are not saved; use --json")
     );
+    ensure!(
+        flags.query.is_none() || language.purpose != Purpose::Embedding,
+        usage(format!(
+            "{name} gives embeddings, and --query is for a reranker; embed it with --text"
+        ))
+    );
     let file = flags.lines.as_deref().map(read_text).transpose()?.unwrap_or_default();
     let texts =
         Vec::from_iter(flags.text.iter().map(String::as_str).chain(file.trim_end().lines()));

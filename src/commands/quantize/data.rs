@@ -13,6 +13,7 @@ use crate::commands::input;
 use crate::commands::reading::Reading;
 use crate::data::{BuiltIn, Location, Part, read_text};
 use crate::formats;
+use crate::infer::Stepwise;
 use crate::infer::vision::default_preprocessing;
 use crate::measure::shapes::{self, Wishes};
 use crate::model::{Model, Stored};
@@ -142,14 +143,13 @@ impl DataFlags {
         let writes = model.card.generating().is_some();
         let most = self.samples.unwrap_or(if writes { USUAL_PASSAGES } else { USUAL_SAMPLES });
         let most_held = if writes { MAX_HELD_PASSAGES } else { MAX_HELD_OUT };
-        if writes && source.is_none() && !self.no_calibration {
+        if Stepwise::of(model, 1).is_some() && source.is_none() && !self.no_calibration {
             let count = most + if self.dataset.is_some() { 0 } else { most_held };
             let stages = Stages { console: &context.console, bar: Default::default() };
             let written =
                 quantize::own_text(stored, settings, (count, seed), &mut context.session, &stages);
-            calibration = Some(written.context(
-                "it cannot write a text to be calibrated on; give one with --calibrate",
-            )?);
+            calibration =
+                Some(written.context("give --calibrate a text, since it cannot write one")?);
             drop(stages);
             context.renew_session()?;
         }

@@ -9,12 +9,8 @@ use super::Args;
 use crate::commands::exit::usage;
 use crate::commands::output::Place;
 use crate::formats::hub::Reference;
-use crate::formats::{self, Content, Format};
+use crate::formats::{self, Content, Format, MODEL_EXTENSIONS};
 use crate::quantize::{Family, sign_of_quantizing};
-
-/// Of the files that may be a folder's only model.
-const MODEL_EXTENSIONS: [&str; 10] =
-    ["safetensors", "onnx", "gguf", "hrry", "hurray", "shrew", "pt", "pth", "ckpt", "bin"];
 
 /// Also says whether it was found in the current folder.
 pub fn source(given: Option<&Path>) -> Result<(PathBuf, bool)> {
@@ -23,6 +19,9 @@ pub fn source(given: Option<&Path>) -> Result<(PathBuf, bool)> {
     };
     if let Some(path) = given.or_else(|| is_piped().then_some("-".as_ref())) {
         return Ok((path.into(), false));
+    }
+    if formats::repository::check_family(".".as_ref()).is_ok() {
+        return Ok((".".into(), true));
     }
     let mut found =
         Vec::from_iter(std::fs::read_dir(".")?.flatten().map(|it| PathBuf::from(it.file_name())));
@@ -71,6 +70,9 @@ pub fn place(
     // A folder keeps its whole name, and what is no file gives its last part to the current folder.
     let on_the_hub = Reference::parse(source)?.map(|it| PathBuf::from(it.stem()));
     let stem = match source.is_dir() {
+        true if source == "." && args.model.is_none() => {
+            source.canonicalize()?.file_name().unwrap_or_default().into()
+        }
         true if source.file_name().is_none() => source.canonicalize()?,
         true => source.components().collect(),
         false if source.is_file() => source.with_extension(""),

@@ -55,7 +55,7 @@ pub fn labelled(sheet: &Sheet, target: &str) -> Result<(Vec<usize>, Classes, Vec
 pub fn dataset(sheet: &Sheet, model: &Model, listener: &mut dyn Listener) -> Result<Dataset> {
     let language = model.card.language.as_ref().filter(|it| it.purpose == Purpose::Classes);
     let language =
-        language.context("it is a table, but the model does not give each text one class")?;
+        language.context("only a model that gives each text one class can be scored on it; --lines gives its answers")?;
     let is_guessed = language.columns.len() < 2;
     let names = if is_guessed { columns(sheet, None, &[])? } else { language.columns.clone() };
     let (target, texts) = names.split_last().expect("there are two or more");

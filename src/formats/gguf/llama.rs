@@ -132,9 +132,7 @@ pub fn described(keys: &Keys, mut model: Stored) -> Result<Stored> {
     family::apply(&source, &mut model, |key, entries| {
         name_for(key).filter(|it| entries.contains_key(it))
     })?;
-    let context =
-        settings["context"].as_u64().filter(|&it| it > 0).context("it has no context length")?;
-    vocabulary::describe(keys, context as usize, &mut model);
+    vocabulary::describe(keys, family::context(&settings)?, &mut model);
     Ok(model)
 }
 
@@ -165,8 +163,7 @@ pub fn adapt(model: &mut Stored) -> Result<Vec<String>> {
     let (mut keys, key) = (Keys::default(), |end: &str| format!("{architecture}.{end}"));
     keys.put(ARCHITECTURE_KEY, architecture);
     keys.put("general.quantization_version", 2_u32);
-    let window =
-        settings["sliding_window"].as_f64().filter(|_| settings["use_sliding_window"] == true);
+    let window = settings["sliding_window"].as_f64().filter(|_| settings["has_window"] == true);
     for [name, end] in COUNTS.into_iter().chain([["head_dim", "attention.value_length"]]) {
         let shorter = window
             .filter(|&it| end == "context_length" && number(name).is_ok_and(|whole| it < whole));

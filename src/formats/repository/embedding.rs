@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::Folder;
+use super::{Folder, MODULES};
 use crate::model::{Card, Purpose, Settings};
 
 /// Older files have a flag for each way, under these endings.
@@ -20,6 +20,7 @@ const FLAGS: [[&str; 2]; 6] = [
 pub struct Modules {
     pooling_mode: Option<String>,
     normalizes: bool,
+    truncate_dim: Option<u64>,
     context: Option<u64>,
     lower_case: bool,
     prefix: String,
@@ -28,7 +29,7 @@ pub struct Modules {
 impl Modules {
     /// `None` unless the folder lists any.
     pub fn read(folder: &mut Folder) -> Result<Option<Self>> {
-        let Value::Array(modules) = folder.json("modules.json")? else { return Ok(None) };
+        let Value::Array(modules) = folder.json(MODULES)? else { return Ok(None) };
         let (own, general) = (
             folder.json("sentence_bert_config.json")?,
             folder.json("config_sentence_transformers.json")?,
@@ -36,6 +37,7 @@ impl Modules {
         let prefix =
             general["default_prompt_name"].as_str().and_then(|it| general["prompts"][it].as_str());
         let mut it = Self {
+            truncate_dim: general["truncate_dim"].as_u64(),
             context: own["max_seq_length"].as_u64(),
             lower_case: own["do_lower_case"] == true,
             prefix: prefix.unwrap_or_default().into(),
@@ -64,6 +66,7 @@ impl Modules {
 
     pub fn fill_in(&self, settings: &mut Settings) {
         settings.insert("normalizes".into(), self.normalizes.into());
+        settings.insert("truncate_dim".into(), self.truncate_dim.into());
         settings.insert("pooling_mode".into(), self.pooling_mode.clone().into());
     }
 

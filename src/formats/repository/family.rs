@@ -38,6 +38,12 @@ pub fn find(settings: &Settings) -> Result<Source> {
     )
 }
 
+/// The most tokens that a family with these settings takes.
+pub fn context(settings: &Settings) -> Result<usize> {
+    let tokens = settings.get("context").and_then(|it| it.as_f64()).filter(|&it| it >= 1.0);
+    Ok(tokens.context("it has no context length")?.round() as usize)
+}
+
 /// The place in the program stays, for whoever wrote it, but not the lines that show it.
 fn unsupported(cause: anyhow::Error) -> anyhow::Error {
     let text = cause.to_string();

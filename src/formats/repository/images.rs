@@ -92,7 +92,7 @@ impl Timm {
             width,
             fit,
             interpolation,
-            resizer: Resizer::Pillow,
+            resizer: Resizer::Timm,
             mean,
             std,
         })

@@ -5,6 +5,7 @@ mod embedding;
 pub mod family;
 mod images;
 mod texts;
+mod tokenizers;
 
 use std::path::{Path, PathBuf};
 
@@ -13,18 +14,23 @@ use bytes::Bytes;
 use serde_json::Value;
 
 use super::read_beside;
-use crate::model::{Settings, Stored};
+use super::sw::Source;
+use crate::model::{Entry, Settings, Stored};
 
 pub const CONFIG: &str = "config.json";
+/// sentence-transformers' list of what follows the model.
+pub const MODULES: &str = "modules.json";
 /// Those that may be read besides the weights and the tokenizer, at any depth.
-pub const SETTINGS_FILES: [&str; 9] = [
+pub const SETTINGS_FILES: [&str; 11] = [
     CONFIG,
     "generation_config.json",
     "preprocessor_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "modules.json",
+    "added_tokens.json",
+    MODULES,
+    OWN_FAMILY,
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 ];
@@ -32,7 +38,7 @@ pub const SETTINGS_FILES: [&str; 9] = [
 pub const TOKENIZER_FILES: [&[&str]; 3] =
     [&["tokenizer.json"], &["vocab.txt"], &["vocab.json", "merges.txt"]];
 /// A program of this name in the folder is its family.
-const OWN_FAMILY: &str = "model.sw";
+pub const OWN_FAMILY: &str = "model.sw";
 /// Labels take about a megabyte for 20,000 classes.
 const MAX_SETTINGS_BYTES: usize = 64 << 20;
 const IMAGENET_LABELS: &str = include_str!("../../../assets/imagenet/labels.txt");
@@ -43,7 +49,11 @@ struct Folder<'a> {
     warnings: Vec<String>,
 }
 
-impl Folder<'_> {
+impl<'a> Folder<'a> {
+    fn new(path: &'a Path) -> Self {
+        Self { path, read: Vec::new(), warnings: Vec::new() }
+    }
+
     /// Without any byte-order mark. `None` if there is no such file.
     fn bytes(&mut self, name: &str) -> Result<Option<Bytes>> {
         if !self.path.join(name).is_file() {
@@ -82,7 +92,7 @@ pub fn describe(path: &Path, model: &mut Stored) {
     if model.graph.is_some() || model.graph_refusal.is_some() || !path.join(CONFIG).is_file() {
         return;
     }
-    let mut folder = Folder { path, read: Vec::new(), warnings: Vec::new() };
+    let mut folder = Folder::new(path);
     match described(&mut folder, model.clone()) {
         Ok(whole) => *model = whole,
         Err(cause) => model.graph_refusal = Some(format!("{cause:#}")),
@@ -93,19 +103,39 @@ pub fn describe(path: &Path, model: &mut Stored) {
 
 /// Fails if `config` names a model that shrew has no family for, which shows without its weights.
 pub fn check_family(path: &Path) -> Result<()> {
-    let config = Folder { path, read: Vec::new(), warnings: Vec::new() }.json(CONFIG)?;
-    family::find(&settings_of(&config)?).map(drop)
+    family_of(path).map(drop)
+}
+
+/// Whether its answers would depend on [`MODULES`].
+pub fn may_have_modules(path: &Path) -> bool {
+    family_of(path).is_ok_and(|it| {
+        let it = Value::from(it.settings());
+        it["purpose"] == "embedding" && it["head"] == ""
+    })
+}
+
+fn family_of(path: &Path) -> Result<Source> {
+    family::find(&settings_of(&Folder::new(path).json(CONFIG)?)?)
+}
+
+/// transformers leaves the table of the scores untied if the file has one with values of its own.
+fn has_own_head(model: &Stored) -> bool {
+    let Some(head) = model.entries.get("lm_head.weight") else { return false };
+    let start = |it: &Entry| Some(it.pieces().ok()?.next()?.to_vec::<f32>());
+    let alike = model.entries.values().filter(|it| it.shape == head.shape);
+    alike.filter(|it| start(it) == start(head)).count() == 1
 }
 
 fn described(folder: &mut Folder, mut model: Stored) -> Result<Stored> {
     let config = folder.json(CONFIG)?;
     let mut settings = settings_of(&config)?;
+    if config["tie_word_embeddings"] != false && has_own_head(&model) {
+        settings.insert("tie_word_embeddings".into(), false.into());
+    }
     let sentences = embedding::Modules::read(folder)?;
     sentences.iter().for_each(|it| it.fill_in(&mut settings));
     let source = match folder.bytes(OWN_FAMILY)? {
-        Some(text) => {
-            super::sw::Source::parse_with(OWN_FAMILY, &text, Some(folder.path), &settings)?
-        }
+        Some(text) => Source::parse_with(OWN_FAMILY, &text, Some(folder.path), &settings)?,
         None => family::find(&settings)?,
     };
     folder.read.extend_from_slice(source.further_files());
@@ -141,15 +171,18 @@ fn settings_of(config: &Value) -> Result<Settings> {
     let Some(mut settings) = config.as_object().cloned() else {
         bail!("{CONFIG} holds no settings")
     };
-    for (key, value) in
-        ["rope_parameters", "rope_scaling"].iter().flat_map(|it| config[it].as_object()).flatten()
-    {
+    for rope in ["rope_parameters", "rope_scaling"].iter().flat_map(|it| config[it].as_object()) {
         ensure!(
-            !value.is_object(),
+            !rope.values().any(Value::is_object),
             "{CONFIG}: rope_parameters for each kind of layer are not supported"
         );
-        settings.insert(if key == "type" { "rope_type" } else { key }.into(), value.clone());
+        settings.extend(rope.get("type").map(|it| ("rope_type".into(), it.clone())));
+        settings.extend(rope.clone());
     }
+    // Any other null stands for the default.
+    settings
+        .entry("sliding_window")
+        .and_modify(|it| *it = if it.is_null() { 0.into() } else { it.take() });
     let class = config["architectures"][0].as_str().unwrap_or_default();
     let head = match class.rsplit_once("For") {
         Some((_, head)) => head,

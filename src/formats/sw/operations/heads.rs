@@ -66,9 +66,9 @@ fn attention(site: &mut Site) -> Result<Value> {
 }
 
 impl Builder {
-    /// What to add to the scores so that only those `seen` count. tract takes no mask of truths.
+    /// What to add to the scores so that only those `seen` count. tract takes neither truths nor infinity.
     fn bias(&mut self, dtype: DType, seen: &Operand) -> Operand {
-        let [zero, lowest] = [0.0, f64::NEG_INFINITY].map(|it| self.float(dtype, it));
+        let [zero, lowest] = [0.0, -1e30].map(|it| self.float(dtype, it));
         self.node("Where", &[seen, &zero, &lowest], &[], dtype, &seen.shape)
     }
 
