@@ -148,11 +148,11 @@ def test_a_model_is_quantized_and_run(gpu, flags):
     assert on_gpu["loss"] == pytest.approx(on_cpu["loss"], abs=1e-3)
 
 
-@pytest.mark.parametrize("case", ["llama", "mistral"])
-def test_a_language_model_writes_from_its_cache_as_on_the_cpu(gpu, case):
-    repositories.write(repositories.cases()[case], Path("tiny"))
-    gpu.run("quantize --int4 tiny --no-calibration --device cpu -o small.gguf")
-    for model in ("tiny", "small.gguf")[: 2 if case == "llama" else 1]:
+def test_a_language_model_writes_from_its_cache_as_on_the_cpu(gpu):
+    for case in ("llama", "mistral"):
+        repositories.write(repositories.cases()[case], Path(case))
+    gpu.run("quantize --int4 llama --no-calibration --device cpu -o small.gguf")
+    for model in ("llama", "mistral", "small.gguf"):
         command = f"infer {model} --raw --prompt worms --temperature 0 --max-tokens 9"
         on_gpu, on_cpu = gpu.json(command), gpu.json(f"{command} --device cpu")
         assert on_gpu["device"] == "cuda:0" and on_gpu["tokens"] == on_cpu["tokens"]
@@ -290,7 +290,9 @@ def compile_in_nvrtc(source, architecture):
 
 
 def test_nvrtc_compiles_every_kernel(gpu):
-    networks = [it.stem for it in (PROJECT / "assets").rglob("*.sw")]
+    networks = [it.stem for it in (PROJECT / "assets/networks").glob("*.sw")]
+    for case in ("llama", "mean", "vit"):
+        networks.append(repositories.write(repositories.cases()[case], Path(case)))
     commands = [f"inspect --kernels {it} {flag}" for it in networks for flag in ("", "--train")]
     units = [gpu.run(command).stdout for command in commands]
     assert units and all("__global__" in it for it in units)
