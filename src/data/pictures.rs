@@ -12,7 +12,7 @@ use super::pixels::Levels;
 use super::{Column, Dataset, ImageSet, Listener, Unit, files, image};
 use crate::data::spelling;
 use crate::formats::export::some_of;
-use crate::model::{Card, Fit, ImagePreprocessing, Interpolation, natural_order};
+use crate::model::{Card, Fit, ImagePreprocessing, natural_order};
 use crate::runtime::tensor::Tensor;
 
 /// Images are kept as they were fitted, in a temporary file of up to this size. The rest are decoded
@@ -181,18 +181,7 @@ impl Pictures {
             size[1].max(size[2]) <= USUAL_SIDE && shapes.iter().all(|it| it[1..] == size[1..])
         };
         let [_, height, width] = *shapes.first().filter(is_usual).unwrap_or(&[USUAL_SIDE; 3]);
-        let (mean, std, interpolation) =
-            (vec![0.0; channels], vec![1.0; channels], Interpolation::default());
-        ImagePreprocessing {
-            channels,
-            height,
-            width,
-            fit: Fit::Stretch,
-            interpolation,
-            resizer: Default::default(),
-            mean,
-            std,
-        }
+        ImagePreprocessing::plain([channels, height, width], Fit::Stretch)
     }
 
     /// `numbers` are the model's for the classes. An image that cannot be read is left out.

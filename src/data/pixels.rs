@@ -64,22 +64,11 @@ impl ImageSet {
 
     /// How to make an image file resemble these samples, and standardise it.
     pub fn preprocessing(&self) -> ImagePreprocessing {
-        let [channels, height, width] = self.sample_shape;
         let mut levels = Levels::new(self.sample_shape);
         levels.add(&self.pixels);
         let [mean, std] = levels.mean_and_deviation();
         let fit = if self.holds_glyphs() { Fit::Glyph } else { Fit::Stretch };
-        let interpolation = Default::default();
-        ImagePreprocessing {
-            channels,
-            height,
-            width,
-            fit,
-            interpolation,
-            resizer: Default::default(),
-            mean,
-            std,
-        }
+        ImagePreprocessing { mean, std, ..ImagePreprocessing::plain(self.sample_shape, fit) }
     }
 
     /// Whether nine in ten of a few hundred evenly spaced samples are framed as MNIST's are.

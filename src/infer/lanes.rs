@@ -40,6 +40,11 @@ pub fn sums<const N: usize>([a, b]: [&[f32]; 2], terms: impl Fn(f32, f32) -> [f6
     })
 }
 
+/// It reads on past the first, since a loop that may stop early is not vectorised.
+pub fn has_nan(values: &[f32]) -> bool {
+    values.iter().fold(false, |any, it| any | it.is_nan())
+}
+
 /// NaN is passed over.
 pub fn highest(values: &[f32]) -> f32 {
     let ((whole, rest), mut most) = (values.as_chunks::<LANES>(), [f32::NEG_INFINITY; LANES]);

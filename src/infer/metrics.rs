@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{ClassScores, Goal, Prediction, Task, best_class};
+use super::{ClassScores, Goal, Prediction, Task, best_class, lanes};
 use crate::model::{Loss, Scaled};
 
 /// A matrix of more would be of no use to a reader.
@@ -111,10 +111,7 @@ impl<'a> Tally<'a> {
 
     /// `outputs` are [arranged](Task::arranged). Any that are left over when `targets` end do not count.
     pub fn add(&mut self, outputs: &[f32], targets: &[f32]) -> Result<()> {
-        ensure!(
-            !outputs.iter().fold(false, |any, it| any | it.is_nan()),
-            "the model gives NaN instead of scores"
-        );
+        ensure!(!lanes::has_nan(outputs), "the model gives NaN instead of scores");
         let (&Task { goal, rows, width, .. }, mut wanted) = (self.task, Vec::new());
         self.sums[SAMPLES] += targets.len() as f64 / (rows * self.task.target_width()) as f64;
         for (output, target) in outputs.chunks(width).zip(targets.chunks(self.task.target_width()))

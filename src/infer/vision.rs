@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 
 use super::arrangement::Arrangement;
-use crate::model::{Fit, ImagePreprocessing, Interpolation, Model};
+use crate::model::{Fit, ImagePreprocessing, Model};
 use crate::runtime::graph::{Dim, Graph, ValueInfo};
 use crate::runtime::tensor::{DType, Tensor};
 
@@ -90,22 +90,12 @@ pub fn batch_size(model: &Model, batch_axis: Option<&Dim>, values: usize, sample
 pub fn default_preprocessing(graph: &Graph) -> Option<ImagePreprocessing> {
     let input = ImageInput::of(&graph.inputs)?;
     let [channels, height, width] = input.image_shape([3, IMAGENET_SIDE, IMAGENET_SIDE])?;
-    let (mean, std) = match channels == 3 && input.dtype.is_float() {
-        true => (IMAGENET_MEAN.into(), IMAGENET_STD.into()),
-        false => (vec![0.0; channels], vec![1.0; channels]),
-    };
     let fit = if channels == 3 { Fit::imagenet([height, width]) } else { Fit::Stretch };
-    let interpolation = Interpolation::default();
-    Some(ImagePreprocessing {
-        channels,
-        height,
-        width,
-        fit,
-        interpolation,
-        resizer: Default::default(),
-        mean,
-        std,
-    })
+    let mut image = ImagePreprocessing::plain([channels, height, width], fit);
+    if channels == 3 && input.dtype.is_float() {
+        (image.mean, image.std) = (IMAGENET_MEAN.into(), IMAGENET_STD.into());
+    }
+    Some(image)
 }
 
 impl<'a> Vision<'a> {

@@ -4,7 +4,6 @@ use anyhow::Result;
 
 use crate::infer::{Decoder, Stepwise};
 use crate::model::Model;
-use crate::runtime::graph::Dim;
 use crate::runtime::{Session, random};
 
 const USUAL_COUNTS: [usize; 2] = [512, 128];
@@ -18,11 +17,7 @@ pub struct Phases {
 impl Phases {
     /// `counts` are the tokens of the prompt and those after it. `None` if `model` has no cache.
     pub fn of(model: &Model, counts: [Option<usize>; 2], seed: u64) -> Result<Option<Self>> {
-        let (Some(language), Some(graph)) = (model.card.generating(), &model.graph) else {
-            return Ok(None);
-        };
-        let Some(&Dim::Fixed(vocabulary @ 1..)) =
-            graph.outputs.first().and_then(|it| it.dims().last())
+        let (Some(language), Some(vocabulary)) = (model.card.generating(), model.vocabulary())
         else {
             return Ok(None);
         };

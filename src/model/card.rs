@@ -45,6 +45,11 @@ impl Card {
         self.language.as_ref().filter(|it| it.purpose == Purpose::Generation)
     }
 
+    /// Whether its data sets are tables: of features, or of texts and their classes.
+    pub fn expects_table(&self) -> bool {
+        self.table.is_some() || (self.language.is_some() && self.generating().is_none())
+    }
+
     /// A class with no name goes by its number.
     pub fn label(&self, class: usize) -> String {
         self.labels.get(class).cloned().unwrap_or_else(|| class.to_string())
@@ -151,6 +156,13 @@ pub struct ImagePreprocessing {
 }
 
 impl ImagePreprocessing {
+    /// With the usual filter, and levels that stay from 0 to 1.
+    pub fn plain([channels, height, width]: [usize; 3], fit: Fit) -> Self {
+        let (interpolation, resizer) = Default::default();
+        let (mean, std) = (vec![0.0; channels], vec![1.0; channels]);
+        Self { channels, height, width, fit, interpolation, resizer, mean, std }
+    }
+
     pub fn shape(&self) -> [usize; 3] {
         [self.channels, self.height, self.width]
     }

@@ -27,7 +27,7 @@ pub use stored::{
     Checkpoint, Entries, OptimizerState, Progress, Stored, entries_of, natural_order,
 };
 
-use crate::runtime::graph::{Graph, NamedTensors, Role};
+use crate::runtime::graph::{Dim, Graph, NamedTensors, Role};
 pub use crate::runtime::tensor::{Code, Encoded, Encoding, Scaling, Scheme, copy_bits, read_bits};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -48,6 +48,14 @@ impl Model {
             "it holds weights but no graph, so nothing says what to compute; \
              name its folder if that has a config.json, or else its .sw program, and these with --weights",
         )
+    }
+
+    /// How many tokens a language model scores, if its graph says.
+    pub fn vocabulary(&self) -> Option<usize> {
+        match self.graph.as_ref()?.outputs.first()?.dims().last()? {
+            &Dim::Fixed(count @ 1..) => Some(count),
+            _ => None,
+        }
     }
 
     /// How many numbers training can change by their gradients.

@@ -174,7 +174,7 @@ impl Tally {
             self.add_centred([old, new]);
             let [old, new] = [old, new].map(|it| scores.prediction(it));
             let [old, new] = [&old, &new].map(|it| it.log_probabilities());
-            if old.iter().fold(false, |any, it| any | it.is_nan()) {
+            if lanes::has_nan(old) {
                 continue;
             }
             let best = [old, new].map(best_class);

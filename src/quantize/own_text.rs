@@ -5,9 +5,8 @@ use anyhow::{Context, Result, ensure};
 use super::draft::Draft;
 use super::{Samples, Settings, Watcher, layers};
 use crate::data::tokens::Tokenizer;
-use crate::infer::{Decoder, Sampler, Stepwise};
+use crate::infer::{Decoder, Sampler, Stepwise, lanes};
 use crate::model::{Sampling, Stored};
-use crate::runtime::graph::Dim;
 use crate::runtime::tensor::Tensor;
 use crate::runtime::{Session, random};
 
@@ -34,9 +33,7 @@ pub fn own_text(
     let (language, graph) = (model.card.generating().context("it writes no text")?, model.graph()?);
     let length = LENGTH.min(language.context);
     let stepwise = Stepwise::of(&model, length).context("it has no cache of keys and values")?;
-    let Some(&Dim::Fixed(vocabulary @ 1..)) = graph.outputs[0].dims().last() else {
-        anyhow::bail!("it has no vocabulary")
-    };
+    let vocabulary = model.vocabulary().context("it has no vocabulary")?;
     let opening =
         Tokenizer::new(language).and_then(|it| it.encode("")).map(|it| it.ids).unwrap_or_default();
     let mut passages = Vec::from_iter((0..count).map(|at| {
@@ -52,10 +49,7 @@ pub fn own_text(
         while texts[0].len() < length {
             let unread = Vec::from_iter(texts.iter().map(|it| &it[decoder.position..]));
             let scores = decoder.read(session, &unread)?.to_vec::<f32>();
-            ensure!(
-                !scores.iter().fold(false, |any, it| any | it.is_nan()),
-                "it gives NaN instead of scores"
-            );
+            ensure!(!lanes::has_nan(&scores), "it gives NaN instead of scores");
             for (text, scores) in texts.iter_mut().zip(scores.chunks(vocabulary)) {
                 text.push(sampler.draw(scores.into(), &[]));
             }

@@ -7,7 +7,7 @@ use super::job::Job;
 use crate::commands::exit::usage;
 use crate::data::Column;
 use crate::infer::vision::{Vision, batch_size, per_sample};
-use crate::infer::{ClassScores, Prediction, fixed_batch, outputs};
+use crate::infer::{ClassScores, Prediction, fixed_batch, lanes, outputs};
 use crate::runtime::tensor::Tensor;
 
 /// A token counts as the many numbers that it becomes.
@@ -105,7 +105,7 @@ impl<'a> Batches<'a> {
         let prediction = first.map(|it| self.scores.prediction(&it.to_vec()));
         let scores = prediction.as_ref().map(Prediction::log_probabilities);
         ensure!(
-            !scores.unwrap_or_default().iter().any(|score| score.is_nan()),
+            !scores.is_some_and(lanes::has_nan),
             "{}: it gives NaN instead of scores; check --mean and --std, or train it again if its weights hold NaN",
             self.job.name
         );

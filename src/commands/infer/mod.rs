@@ -166,8 +166,7 @@ pub fn run(args: &Args) -> Result<()> {
     let name = input::name_of(&args.model);
     let mut model = args.load_model(&name)?;
     args.settle_language(&name, &mut model)?;
-    let expects_table = model.card.table.is_some()
-        || (model.card.language.is_some() && model.card.generating().is_none());
+    let expects_table = model.card.expects_table();
     let location = args
         .dataset
         .as_ref()

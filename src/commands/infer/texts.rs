@@ -12,7 +12,7 @@ use super::job::Job;
 use crate::commands::exit::{Exit, usage};
 use crate::data::read_text;
 use crate::data::tokens::{Tokenizer, Tokens, padded};
-use crate::infer::{ClassScores, Prediction, outputs};
+use crate::infer::{ClassScores, Prediction, lanes, outputs};
 use crate::model::{Language, Purpose};
 use crate::report::text::{counted, printable};
 use crate::report::{self, Progress};
@@ -234,7 +234,7 @@ impl Reader<'_> {
 
     fn outcome(&self, tokens: &Tokens, output: Tensor) -> Result<Outcome> {
         let values: Vec<f32> = output.to_vec();
-        ensure!(!values.iter().any(|it| it.is_nan()), "{}: it gives NaN", self.job.name);
+        ensure!(!lanes::has_nan(&values), "{}: it gives NaN", self.job.name);
         Ok(match self.language.purpose {
             Purpose::Embedding => Outcome::Embedding(values),
             Purpose::Numbers | Purpose::Generation => Outcome::Values(values),

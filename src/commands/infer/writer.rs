@@ -7,7 +7,7 @@ use crate::commands::exit::usage;
 use crate::commands::feed::EngineName;
 use crate::data::tokens::{Speller, Tokenizer};
 use crate::data::{chat, text};
-use crate::infer::{ClassScores, Decoder, Stepwise, fixed_batch};
+use crate::infer::{ClassScores, Decoder, Stepwise, fixed_batch, lanes};
 use crate::runtime::tensor::Tensor;
 
 const BYTES: usize = 256;
@@ -118,11 +118,7 @@ pub fn next_scores(
             .to_vec(),
         None => from_window(job, &tokens[tokens.len().saturating_sub(length)..], length)?,
     };
-    ensure!(
-        !scores.iter().fold(false, |any, it: &f32| any | it.is_nan()),
-        "{}: it gives NaN instead of scores",
-        job.name
-    );
+    ensure!(!lanes::has_nan(&scores), "{}: it gives NaN instead of scores", job.name);
     Ok(scores)
 }
 

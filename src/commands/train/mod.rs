@@ -108,8 +108,7 @@ impl<'a> Opened<'a> {
             }
             Some((Network::Trained(model), _)) => {
                 is_exported = model.card.training.is_none() && format != Format::Program;
-                has_table |= model.card.table.is_some()
-                    || (model.card.language.is_some() && model.card.generating().is_none());
+                has_table |= model.card.expects_table();
             }
             _ => {}
         }

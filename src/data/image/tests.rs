@@ -13,19 +13,8 @@ const READABLE: [ImageFormat; 7] = {
     [Png, Jpeg, Gif, Bmp, WebP, Tiff, Pnm]
 };
 
-fn stretched_to([channels, height, width]: [usize; 3]) -> ImagePreprocessing {
-    let (mean, std) = (vec![0.0; channels], vec![1.0; channels]);
-    let (fit, interpolation) = (Fit::Stretch, Default::default());
-    ImagePreprocessing {
-        channels,
-        height,
-        width,
-        fit,
-        interpolation,
-        resizer: Default::default(),
-        mean,
-        std,
-    }
+fn stretched_to(shape: [usize; 3]) -> ImagePreprocessing {
+    ImagePreprocessing::plain(shape, Fit::Stretch)
 }
 
 fn encode(picture: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {

@@ -203,6 +203,21 @@ pub fn as_input(values: &Tensor, encoding: &TableEncoding, inputs: &[ValueInfo])
     Ok(Column::Rows(values.reshaped(&shape), input.dtype))
 }
 
+fn warn_of_unanswered(
+    sheet: &Sheet,
+    answered: &[usize],
+    targets: &[&str],
+    listener: &mut dyn Listener,
+) {
+    if answered.len() < sheet.rows() {
+        let (count, target) = (sheet.rows() - answered.len(), some_of(targets));
+        listener.warn(format!(
+            "the rows with no value for {target} are left out: {count} of {}",
+            sheet.rows()
+        ));
+    }
+}
+
 /// Of the rows that have a target.
 pub(super) fn dataset(
     sheet: &Sheet,
@@ -216,13 +231,7 @@ pub(super) fn dataset(
     if let Some(fault) = rows.iter().find_map(|it| faults.get(it)) {
         bail!("{fault}");
     }
-    if rows.len() < sheet.rows() {
-        let (count, target) = (sheet.rows() - rows.len(), some_of(&encoding.target.columns()));
-        listener.warn(format!(
-            "the rows with no value for {target} are left out: {count} of {}",
-            sheet.rows()
-        ));
-    }
+    warn_of_unanswered(sheet, &rows, &encoding.target.columns(), listener);
     let (targets, classes) = match &encoding.target {
         TableTarget::Class(name) => {
             let (found, class_of_each) = classes(sheet, name, &rows)?;

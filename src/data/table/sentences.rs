@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Sheet, classes};
+use super::{Sheet, classes, warn_of_unanswered};
 use crate::data::tokens::{Tokenizer, padded};
 use crate::data::{Classes, Column, Dataset, Listener, Unit};
 use crate::formats::export::some_of;
@@ -82,13 +82,7 @@ pub fn dataset(sheet: &Sheet, model: &Model, listener: &mut dyn Listener) -> Res
             language.context
         ));
     }
-    if rows.len() < sheet.rows() {
-        listener.warn(format!(
-            "the rows with no value for {target:?} are left out: {} of {}",
-            sheet.rows() - rows.len(),
-            sheet.rows()
-        ));
-    }
+    warn_of_unanswered(sheet, &rows, &[target], listener);
     let (length, numbers) =
         (all.iter().map(|it| it.ids.len()).fold(1, usize::max), found.in_model(&model.card)?);
     let targets =

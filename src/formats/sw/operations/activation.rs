@@ -15,10 +15,7 @@ fn activation(site: &mut Site) -> Result<Value> {
         "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => b.gelu(&x),
         "relu" => b.map("Relu", &[&x], &[]),
         "tanh" => b.map("Tanh", &[&x], &[]),
-        "silu" | "swish" => {
-            let gate = b.map("Sigmoid", &[&x], &[]);
-            b.map("Mul", &[&x, &gate], &[])
-        }
+        "silu" | "swish" => b.silu(&x),
         other => bail!("{other:?} is not one of gelu, gelu_new, relu, silu and tanh"),
     }))
 }

@@ -24,7 +24,7 @@ pub const TABLE: Table = &[
     (&["relu"], |site| function(site, "Relu", |x| x.max(0.0))),
     (&["sigmoid"], |site| function(site, "Sigmoid", |x| 1.0 / (1.0 + (-x).exp()))),
     (&["gelu"], |site| site.floats("x").map(|x| Value::Tensor(site.b.gelu(&x)))),
-    (&["silu", "swish"], silu),
+    (&["silu", "swish"], |site| site.floats("x").map(|x| Value::Tensor(site.b.silu(&x)))),
     (&["softmax"], softmax),
     (&["sum"], |site| site.next("x").and_then(|x| reduce(site, "ReduceSum", &x))),
     (&["mean"], |site| site.floats("x").and_then(|x| reduce(site, "ReduceMean", &x))),
@@ -45,6 +45,11 @@ pub const TABLE: Table = &[
 impl Builder {
     pub(super) fn gelu(&mut self, x: &Operand) -> Operand {
         self.map("Gelu", &[x], &[("approximate", Attribute::String("tanh".into()))])
+    }
+
+    pub(super) fn silu(&mut self, x: &Operand) -> Operand {
+        let gate = self.map("Sigmoid", &[x], &[]);
+        self.map("Mul", &[x, &gate], &[])
     }
 
     pub(super) fn matmul(&mut self, a: &Operand, b: &Operand) -> Result<Operand> {
@@ -88,12 +93,6 @@ fn function(site: &mut Site, op_type: &str, on_constant: fn(f64) -> f64) -> Resu
     ensure!(x.dtype.is_float(), "`x` must hold floats, but is {x}");
     let kind = if matches!(argument, Value::Tensor(_)) { Value::Tensor } else { Value::Deferred };
     Ok(kind(site.b.map(op_type, &[&x], &[])))
-}
-
-fn silu(site: &mut Site) -> Result<Value> {
-    let x = site.floats("x")?;
-    let gate = site.b.map("Sigmoid", &[&x], &[]);
-    site.b.elementwise("*", &x, &gate).map(Value::Tensor)
 }
 
 fn softmax(site: &mut Site) -> Result<Value> {
