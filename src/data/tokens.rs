@@ -38,7 +38,7 @@ impl<'a> Tokenizer<'a> {
         })
     }
 
-    /// Whole, and with the tokens that the model expects around it, as are the next two.
+    /// Whole, and with the tokens that the model expects around it, as is the next.
     pub fn encode(&self, text: &str) -> Result<Tokens> {
         self.encode_texts(&[text], None)
     }
@@ -48,8 +48,10 @@ impl<'a> Tokenizer<'a> {
         let Language { prefix, lower_case, .. } = self.language;
         let cased = |text: String| if *lower_case { text.to_lowercase() } else { text };
         let first = cased(format!("{prefix}{}", texts[0]));
-        let inputs =
-            texts.get(1).map_or(first.clone().into(), |&it| (first, cased(it.into())).into());
+        let inputs = match texts.get(1) {
+            Some(&second) => (first, cased(second.into())).into(),
+            None => first.into(),
+        };
         let mut cut = TruncationParams::new(most.unwrap_or_default());
         if self.language.cuts_start {
             cut.direction = TruncationDirection::Left;

@@ -78,30 +78,30 @@ impl Reference {
         let is_set = |name| {
             env::var(name).is_ok_and(|it| ["1", "on", "yes", "true"].contains(&&*it.to_lowercase()))
         };
-        let cached = self
-            .snapshot()
-            .map(|it| it.join(&self.path))
-            .filter(|it| it.is_file() || shards::model_in(it).is_ok())
-            .filter(|it| {
-                !repository::may_have_modules(it)
-                    || it.join(MODULES).is_file()
-                    || self.absence(MODULES).is_some_and(|it| it.exists())
-            });
         if is_set("HF_HUB_OFFLINE") || is_set("TRANSFORMERS_OFFLINE") {
             return Ok((
-                cached.context(
+                self.cached().context(
                     "the cache does not have all of it, and HF_HUB_OFFLINE is set; unset that to download it",
                 )?,
                 None,
             ));
         }
-        match (self.listing(), cached) {
-            (Ok(listing), _) => Ok((listing.fetch(purpose, watcher)?, None)),
-            (Err(cause), Some(cached)) => {
-                Ok((cached, Some(format!("using the copy in the cache: {cause:#}"))))
+        match self.listing() {
+            Ok(listing) => Ok((listing.fetch(purpose, watcher)?, None)),
+            Err(cause) => {
+                let warning = format!("using the copy in the cache: {cause:#}");
+                Ok((self.cached().ok_or(cause)?, Some(warning)))
             }
-            (Err(cause), None) => Err(cause),
         }
+    }
+
+    /// The file or the folder, if the cache has enough of it to go on without the hub.
+    fn cached(&self) -> Option<PathBuf> {
+        let path = self.snapshot()?.join(&self.path);
+        (path.is_file() || shards::model_in(&path).is_ok()).then_some(())?;
+        let knows_modules =
+            path.join(MODULES).is_file() || self.absence(MODULES).is_some_and(|it| it.exists());
+        (knows_modules || !repository::may_have_modules(&path)).then_some(path)
     }
 
     /// The cache's folder for the commit that the revision last stood for.

@@ -91,10 +91,14 @@ impl Moments {
         }
     }
 
-    /// The same for only the first `count` rows of a matrix, if its rows are the channels.
-    pub fn of_rows(&self, shape: &[usize], count: usize) -> Option<Self> {
-        (self.layout == Layout::row_major(shape))
-            .then(|| Self { channels: self.channels[..count].into(), ..self.clone() })
+    /// Whether the channels are the rows of a matrix of this shape.
+    pub fn is_by_rows(&self, shape: &[usize]) -> bool {
+        self.layout == Layout::row_major(shape)
+    }
+
+    /// The same for only the first `count` rows of such a matrix.
+    pub fn of_rows(&self, count: usize) -> Self {
+        Self { channels: self.channels[..count].into(), ..self.clone() }
     }
 
     pub fn is_for(&self, sighting: &Sighting) -> bool {

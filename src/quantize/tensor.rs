@@ -173,7 +173,7 @@ impl Job<'_> {
             && self.axes == Axes { depth: 1, channel: 0 }
             && self.request.granularity != Granularity::Tensor
             && self.least_scales.is_empty()
-            && self.moments.iter().all(|it| it.of_rows(shape, 0).is_some());
+            && self.moments.iter().all(|it| it.is_by_rows(shape));
         if !are_apart || self.entry.count() <= MAX_TOGETHER {
             return Ok(vec![self.part(needs_f32_scales)?]);
         }
@@ -182,8 +182,7 @@ impl Job<'_> {
         let parts = (0..shape[0]).step_by(most).map(|first| {
             let count = most.min(shape[0] - first);
             let entry = &Entry::of(all.view(all.layout().sliced(0, first, count)));
-            let moments =
-                &Vec::from_iter(self.moments.iter().filter_map(|it| it.of_rows(shape, count)));
+            let moments = &Vec::from_iter(self.moments.iter().map(|it| it.of_rows(count)));
             Job { entry, moments, ..*self }.part(needs_f32_scales)
         });
         parts.collect()

@@ -143,7 +143,7 @@ impl DataFlags {
         let writes = model.card.generating().is_some();
         let most = self.samples.unwrap_or(if writes { USUAL_PASSAGES } else { USUAL_SAMPLES });
         let most_held = if writes { MAX_HELD_PASSAGES } else { MAX_HELD_OUT };
-        if Stepwise::of(model, 1).is_some() && source.is_none() && !self.no_calibration {
+        if source.is_none() && !self.no_calibration && Stepwise::of(model, 1).is_some() {
             let count = most + if self.dataset.is_some() { 0 } else { most_held };
             let stages = Stages { console: &context.console, bar: Default::default() };
             let written =

@@ -123,7 +123,8 @@ fn has_own_head(model: &Stored) -> bool {
     let Some(head) = model.entries.get("lm_head.weight") else { return false };
     let start = |it: &Entry| Some(it.pieces().ok()?.next()?.to_vec::<f32>());
     let alike = model.entries.values().filter(|it| it.shape == head.shape);
-    alike.filter(|it| start(it) == start(head)).count() == 1
+    let own = start(head);
+    alike.filter(|it| start(it) == own).count() == 1
 }
 
 fn described(folder: &mut Folder, mut model: Stored) -> Result<Stored> {
