@@ -49,7 +49,7 @@ def test_onnx_runtime_runs_the_export(run, tmp_path, case, command):
 
 
 @pytest.mark.parametrize("name", [it.name for it in gguf.quants._type_traits])
-def test_blocks_hold_what_the_package_says(run, name):
+def test_blocks_hold_what_the_package_says(shrew, run, name):
     size, size_bytes = gguf.GGML_QUANT_SIZES[Kind[name]]
     blocks = np.random.default_rng(0).integers(0, 256, (9, 512 // size * size_bytes), np.uint8)
     writer = gguf.GGUFWriter("w.gguf", "other")
@@ -59,6 +59,8 @@ def test_blocks_hold_what_the_package_says(run, name):
     writer.write_tensors_to_file()
     writer.close()
     assert run("inspect w.gguf")["tensors"][0]["shape"] == [9, 512]
+    row = subprocess.check_output([shrew, "inspect", "w.gguf"], text=True).splitlines()[-1]
+    assert name in row.upper().split()
     run("convert w.gguf w.npy --dtype f32")
     with np.errstate(all="ignore"):
         expected = gguf.quants.dequantize(blocks, Kind[name])

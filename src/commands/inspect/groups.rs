@@ -56,7 +56,11 @@ pub fn shape(entry: &Entry) -> String {
 }
 
 pub fn type_of(entry: &Entry) -> String {
-    if entry.refusal().is_some() { entry.type_name().into() } else { entry.encoding.to_string() }
+    if entry.refusal().is_some() || entry.packed.is_some() {
+        entry.type_name().into()
+    } else {
+        entry.encoding.to_string()
+    }
 }
 
 /// Its layout, device and memory class, where they are not the usual ones.
