@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::Console;
+use super::text::printable_json;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
@@ -70,7 +71,7 @@ impl Results {
     pub fn json(&mut self, console: &Console, body: impl Serialize) -> Result<()> {
         let Self { device, threads, .. } = self;
         let document = Document { body, device, threads: *threads, warnings: console.warnings() };
-        let line = serde_json::to_string(&document)?;
+        let line = printable_json(&serde_json::to_string(&document)?);
         if let Some(transcript) = &mut self.transcript {
             writeln!(transcript, "{line}")?;
         }

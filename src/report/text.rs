@@ -2,10 +2,19 @@
 
 /// Escapes what a terminal would act on, or what would break a line or a column.
 pub fn printable(text: &str) -> String {
+    escaped(text, |it| it.escape_default().to_string())
+}
+
+/// The same of a JSON document, which keeps its meaning. Its writer escapes only ASCII's controls.
+pub fn printable_json(json: &str) -> String {
+    escaped(json, |it| format!("\\u{:04x}", u32::from(it)))
+}
+
+fn escaped(text: &str, escape: fn(char) -> String) -> String {
     let is_bidi_control = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars().fold(String::new(), |mut shown, c| {
         match c.is_control() || is_bidi_control(c) {
-            true => shown.extend(c.escape_default()),
+            true => shown.push_str(&escape(c)),
             false => shown.push(c),
         }
         shown

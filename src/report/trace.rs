@@ -5,6 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use serde_json::json;
 
+use super::text::printable_json;
 use crate::measure::profile::Profile;
 
 pub fn write(title: &str, profile: &Profile, out: &mut dyn Write) -> Result<()> {
@@ -23,5 +24,6 @@ pub fn write(title: &str, profile: &Profile, out: &mut dyn Write) -> Result<()> 
         })
     });
     let events = Vec::from_iter(names.into_iter().chain(calls));
-    Ok(writeln!(out, "{}", json!({"displayTimeUnit": "ms", "traceEvents": events}))?)
+    let trace = json!({"displayTimeUnit": "ms", "traceEvents": events});
+    Ok(writeln!(out, "{}", printable_json(&trace.to_string()))?)
 }
