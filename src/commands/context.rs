@@ -5,6 +5,7 @@ use std::path::Path;
 use std::thread;
 
 use anyhow::Result;
+use serde::Serialize;
 
 use super::exit::{self, Stoppable, usage};
 use super::flags::{Machine, Reporting};
@@ -121,6 +122,14 @@ impl Context {
 
     pub fn saver(&self) -> Saver<'_> {
         Saver { console: &self.console }
+    }
+
+    /// Gives a command's one result, in the form that was asked for.
+    pub fn conclude(&mut self, document: impl Serialize, text: &str) -> Result<()> {
+        let printed = self.results.json(&self.console, document);
+        // The report is owed even if the reader of the results has left.
+        self.finish().and(printed)?;
+        self.results.text(text)
     }
 
     /// Saves the report, if one was asked for.

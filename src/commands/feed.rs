@@ -17,19 +17,18 @@ use crate::runtime::tensor::Tensor;
 
 #[derive(Args, Default)]
 pub struct Feed {
-    /// A tensor for the input NAME, or a file whose tensors are matched to the inputs by name:
-    /// npy, npz, safetensors or ONNX .pb
+    /// A tensor for the input NAME, or all by name.
+    ///
+    /// The file is npy, npz, safetensors, an ONNX .pb, or of any other format. Tensors are never
+    /// preprocessed.
     #[arg(long = "input", value_name = "[NAME=]FILE")]
     pub tensors: Vec<String>,
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
 pub enum EngineName {
-    /// shrew's own runtime
     Native,
-    /// The tract library
     Tract,
-    /// Native, or tract for a model that native cannot run
     #[default]
     Auto,
 }

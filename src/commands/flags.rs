@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
-use crate::model::{Interpolation, Precision, Resize};
+use crate::model::Precision;
 use crate::runtime::Device;
 
 const MAX_THREADS: u16 = 1024;
@@ -32,11 +33,15 @@ pub struct Reporting {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Machine")]
 pub struct Machine {
-    /// Where to run: auto, cpu or cuda[:N] [default: auto]
+    /// auto, cpu or cuda[:N] [default: auto]
+    ///
+    /// auto takes the first GPU if it can, and else the CPU. cuda never falls back.
     #[arg(long)]
     pub device: Option<Device>,
 
-    /// How many threads to use [default: the cores that this process may use]
+    /// How many threads to use [default: one for each core]
+    ///
+    /// Only the cores that this process may use are counted.
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_THREADS.into()))]
     pub threads: Option<u16>,
 
@@ -44,8 +49,11 @@ pub struct Machine {
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
 
-    /// Multiply in f32, bf16 or f16. Weights and sums stay f32 [default: f32, or in training the recipe's]
-    #[arg(long, value_name = "TYPE", value_parser = precision)]
+    /// Multiply in f32, bf16 or f16 [default: f32]
+    ///
+    /// Weights and sums stay f32. In training, the default is the recipe's.
+    #[arg(long, value_name = "TYPE", value_parser = precision(), ignore_case = true)]
+    #[arg(hide_possible_values = true)]
     pub precision: Option<Precision>,
 
     /// Among the ranks of a job that are on this machine.
@@ -56,57 +64,26 @@ pub struct Machine {
 #[derive(Args, Default)]
 #[command(next_help_heading = None::<&str>)]
 pub struct Weights {
-    /// Give a .sw program, or any graph, the weights in this file
+    /// The weights for a .sw program, or any graph
     #[arg(id = "weights", long = "weights", value_name = "FILE")]
     pub path: Option<PathBuf>,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Preprocessing")]
-pub struct Preprocessing {
-    /// Resize an image so that its shorter side is N pixels, or to exactly HxW
-    #[arg(long, value_name = "N|HxW", value_parser = size)]
-    pub resize: Option<Resize>,
-
-    /// Then keep this much of its centre [default: the model's size]
-    #[arg(long, value_name = "N|HxW", value_parser = |text: &str| size(text).map(Resize::least))]
-    pub crop: Option<[usize; 2]>,
-
-    /// The filter to resize with: bilinear, bicubic or lanczos [default: bilinear]
-    #[arg(long, value_name = "NAME", value_parser = interpolation)]
-    pub interpolation: Option<Interpolation>,
-
-    /// Subtract this from pixels, which run from 0 to 1: one value, or one per channel
-    #[arg(long, value_name = "X", value_delimiter = ',', value_parser = finite)]
-    #[arg(allow_hyphen_values = true)]
-    pub mean: Vec<f64>,
-
-    /// Then divide by this: one value, or one per channel
-    #[arg(long, value_name = "X", value_delimiter = ',', value_parser = positive)]
-    pub std: Vec<f64>,
-
-    /// Name the classes, one on each line of FILE
-    #[arg(long, value_name = "FILE")]
-    pub labels: Option<PathBuf>,
+/// Takes one of `names`, which help, suggestions and completions then know too.
+pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    names: [impl Into<PossibleValue>; N],
+    values: [T; N],
+) -> impl TypedValueParser<Value = T> {
+    let names = names.map(Into::<PossibleValue>::into);
+    PossibleValuesParser::new(names.clone()).map(move |given| {
+        values[names.iter().position(|it| it.matches(&given, true)).expect("it was checked")]
+    })
 }
 
-fn size(text: &str) -> Result<Resize, String> {
-    let sides = text.split(['x', 'X', '×']).map(|side| count(side.trim()).ok());
-    match sides.collect::<Vec<_>>()[..] {
-        [Some(side)] => Ok(Resize::ShorterSide(side)),
-        [Some(height), Some(width)] => Ok(Resize::Exact([height, width])),
-        _ => Err("it must be a number of pixels, or a height and a width such as 480x640".into()),
-    }
-}
-
-fn interpolation(text: &str) -> Result<Interpolation, String> {
-    serde_json::from_value(text.to_lowercase().into())
-        .map_err(|_| "it must be bilinear, bicubic or lanczos".into())
-}
-
-fn precision(text: &str) -> Result<Precision, String> {
-    serde_json::from_value(text.to_lowercase().replace("fp", "f").into())
-        .map_err(|_| "it must be f32, bf16 or f16".into())
+fn precision() -> impl TypedValueParser<Value = Precision> {
+    let names = [("f32", "fp32"), ("bf16", "bfloat16"), ("f16", "fp16")];
+    let names = names.map(|(name, alias)| PossibleValue::new(name).alias(alias));
+    one_of(names, [Precision::F32, Precision::BF16, Precision::F16])
 }
 
 fn number(text: &str, holds: fn(f64) -> bool, wanted: &str) -> Result<f64, String> {
@@ -114,7 +91,7 @@ fn number(text: &str, holds: fn(f64) -> bool, wanted: &str) -> Result<f64, Strin
     number.ok_or_else(|| format!("it must be a number{wanted}"))
 }
 
-fn finite(text: &str) -> Result<f64, String> {
+pub fn finite(text: &str) -> Result<f64, String> {
     number(text, |_| true, "")
 }
 
@@ -144,3 +121,5 @@ pub fn size_bytes(text: &str) -> Result<usize, String> {
     let size = parse_size::parse_size(text).ok().filter(|&it| it > 0);
     size.map(|it| it as usize).ok_or_else(|| "it must be a size such as 500MB or 2GiB".into())
 }
+
+pub use super::preprocessing::Preprocessing;

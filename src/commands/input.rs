@@ -1,22 +1,18 @@
-//! Finds the model that an argument names, and lets flags overrule its card.
+//! Finds the model that an argument names.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail};
 
 use super::exit::usage;
-use super::flags::{Preprocessing, Reporting, Weights};
-use crate::data::files;
+use super::flags::{Reporting, Weights};
 use crate::formats::export::some_of;
 use crate::formats::hub::{Reference, Use};
 pub use crate::formats::name_of;
-use crate::formats::{self, Content, Format, Opened, card, networks, sw};
-use crate::model::{Card, Fit, ImagePreprocessing, Model, Resize, Stored};
-use crate::report::text::counted;
+use crate::formats::{self, Content, Format, Opened, networks, sw};
+use crate::model::{Model, Stored};
 use crate::report::{Console, Download};
-use crate::runtime::graph::Dim;
 
 pub enum Network {
     Trained(Box<Model>),
@@ -200,88 +196,4 @@ fn compiled(network: Network) -> Result<Stored> {
     let mut model = Stored::from(&source.compile(0, &[])?);
     model.warnings.extend(untrainable);
     Ok(model)
-}
-
-impl Preprocessing {
-    pub fn is_of_images(&self) -> bool {
-        self.resize.is_some()
-            || self.crop.is_some()
-            || self.interpolation.is_some()
-            || self.mean.len() + self.std.len() > 0
-    }
-
-    pub fn apply(&self, card: &mut Card) -> Result<()> {
-        if let Some(image) = &mut card.image {
-            self.apply_geometry(image)?;
-            self.apply_levels(image)?;
-        }
-        self.apply_labels(card)
-    }
-
-    pub fn apply_labels(&self, card: &mut Card) -> Result<()> {
-        if let Some(path) = &self.labels {
-            let labels = fs::read(path).map_err(Into::into).and_then(|it| files::parse_labels(&it));
-            card.labels = labels.with_context(|| path.display().to_string())?;
-        }
-        Ok(())
-    }
-
-    pub fn apply_geometry(&self, image: &mut ImagePreprocessing) -> Result<()> {
-        let own_size = [image.height, image.width];
-        ([image.height, image.width], image.fit) = match (self.resize, self.crop) {
-            (None, None) => (own_size, image.fit),
-            (None, Some(crop)) => (crop, Fit::imagenet(crop)),
-            (Some(Resize::Exact(size)), None) => (size, Fit::Stretch),
-            (Some(resize), crop) => (crop.unwrap_or(own_size), Fit::Crop { resize }),
-        };
-        image.interpolation = self.interpolation.unwrap_or(image.interpolation);
-        card::check_image(image)
-            .map_err(|cause| usage(format!("{cause}; change --resize or --crop")))
-    }
-
-    pub fn apply_levels(&self, image: &mut ImagePreprocessing) -> Result<()> {
-        for (flag, given, stored) in
-            [("--mean", &self.mean, &mut image.mean), ("--std", &self.std, &mut image.std)]
-        {
-            match given[..] {
-                [] => {}
-                [value] => stored.fill(value),
-                _ if given.len() == stored.len() => stored.clone_from(given),
-                _ => {
-                    let (values, channels) = (given.len(), stored.len());
-                    return Err(usage(format!(
-                        "{flag} has {values} values; give one, or one per channel ({channels})"
-                    )));
-                }
-            }
-        }
-        let overflows =
-            |(mean, std): &(&f64, &f64)| (1.0 + mean.abs()) / *std > f64::from(f32::MAX);
-        match image.mean.iter().zip(&image.std).find(overflows) {
-            Some((mean, std)) => Err(usage(format!(
-                "a mean of {mean:?} and a deviation of {std:?} make pixels too large for f32; give a larger --std"
-            ))),
-            None => Ok(()),
-        }
-    }
-
-    /// As [`Self::check_labels`], if the graph states how many classes it has.
-    pub fn check_labels_of(&self, model: &Stored) -> Result<()> {
-        match model.graph.as_ref().and_then(|it| it.outputs.first()?.dims().last()) {
-            Some(&Dim::Fixed(classes)) => self.check_labels(&model.card, classes),
-            _ => Ok(()),
-        }
-    }
-
-    /// Fails if `--labels` does not name each of a model's classes.
-    pub fn check_labels(&self, card: &Card, classes: usize) -> Result<()> {
-        let (Some(path), labels) = (&self.labels, card.labels.len()) else { return Ok(()) };
-        ensure!(
-            labels == classes,
-            "{}: it holds {}, but the model has {classes} classes; write one on each line",
-            path.display(),
-            counted(labels, "label", "labels")
-        );
-        Ok(())
-    }
 }

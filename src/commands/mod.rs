@@ -11,21 +11,37 @@ mod input;
 mod inspect;
 mod names;
 mod output;
+mod preprocessing;
 mod profile;
 mod quantize;
 mod reading;
 mod scores;
+mod sizing;
 mod train;
 mod workload;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use anyhow::Result;
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
 
-/// Train and run neural networks, from one binary
+/// Train and run neural networks, from one binary.
+///
+/// shrew trains, runs, quantizes, converts, inspects, profiles and benchmarks neural networks on its
+/// own tensor runtime, on the CPU or on an NVIDIA GPU.
+///
+/// A MODEL is a file, whose format is told from its content; a folder as Hugging Face's libraries save
+/// one; hf:OWNER/NAME, for a model on the hub; the name of a built-in network; or - for standard
+/// input. The formats are safetensors, ONNX, GGUF, PyTorch checkpoints, Hurray, .shrew, npy, npz and
+/// programs in the .sw language.
+///
+/// Results go to standard output, and all else to standard error. A file is written whole or not at
+/// all, and an input is never overwritten.
 #[derive(Parser)]
 #[command(name = "shrew", version, max_term_width = 100, after_help = EXAMPLES)]
-pub struct Cli {
+struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -40,6 +56,12 @@ Examples:
   shrew profile model.onnx
   shrew bench model.onnx other.onnx";
 
+const COMPLETION_EXAMPLES: &str = "\
+Examples:
+  shrew completions bash >> ~/.bash_completion
+  shrew completions zsh > ~/.zfunc/_shrew       # with ~/.zfunc in fpath
+  shrew completions fish > ~/.config/fish/completions/shrew.fish";
+
 #[derive(Subcommand)]
 enum Command {
     Train(Box<train::Args>),
@@ -49,11 +71,34 @@ enum Command {
     Inspect(inspect::Args),
     Profile(profile::Args),
     Bench(bench::Args),
+    /// Print a script that lets a shell complete commands and flags.
+    ///
+    /// Save it where the shell looks for such scripts, and start a new shell.
+    #[command(after_help = COMPLETION_EXAMPLES)]
+    Completions {
+        /// The shell to write for
+        shell: Shell,
+    },
+}
+
+/// The one source of the parser, the help, the man pages and the completions.
+pub fn grammar() -> clap::Command {
+    // Both flags give a line for each option. The paragraphs are for `shrew help` and the man pages.
+    let with_summary = |command: clap::Command, topic: String| {
+        let help = format!("Print this summary; `shrew help{topic}` says more");
+        let flag = Arg::new("help").short('h').long("help").action(ArgAction::HelpShort);
+        let flag = flag.help(help).long_help("Print a summary, with a line for each flag");
+        command.disable_help_flag(true).arg(flag.help_heading(None))
+    };
+    with_summary(Cli::command(), String::new()).mut_subcommands(|command| {
+        let topic = format!(" {}", command.get_name());
+        with_summary(command, topic)
+    })
 }
 
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
-    exit::status(exit::on_signals().and_then(|()| match command {
+    let cli = Cli::from_arg_matches(&grammar().get_matches()).unwrap_or_else(|error| error.exit());
+    exit::status(exit::on_signals().and_then(|()| match cli.command {
         Command::Train(args) => train::run(&args),
         Command::Infer(args) => infer::run(&args),
         Command::Quantize(args) => quantize::run(&args),
@@ -61,5 +106,13 @@ pub fn main() -> ExitCode {
         Command::Inspect(args) => inspect::run(&args),
         Command::Profile(args) => profile::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Completions { shell } => print_completions(shell),
     }))
+}
+
+fn print_completions(shell: Shell) -> Result<()> {
+    // The generator panics if a write fails, as one to a closed pipe does.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut grammar(), "shrew", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }

@@ -4,40 +4,81 @@ use std::path::Path;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use clap::builder::TypedValueParser;
 
 use super::exit::usage;
+use super::flags::one_of;
 use crate::formats::destination::{Destination, Overwrite};
+use crate::formats::export::Target;
 use crate::formats::{Format, extension_of, gguf};
 use crate::model::Stored;
 
-/// These promise a format that cannot hold a whole model.
-const OTHER_EXTENSIONS: [&str; 11] =
-    ["npy", "npz", "shrew", "pt", "pth", "ckpt", "sw", "json", "csv", "h5", "tflite"];
+/// Extensions that promise a format that shrew does not write.
+const NOT_WRITTEN: [&str; 8] = ["pt", "pth", "ckpt", "sw", "json", "csv", "h5", "tflite"];
 
+/// What `--to` takes, and the extensions of the same names.
 #[derive(Clone, Copy, ValueEnum)]
 pub enum FormatName {
     Safetensors,
     Onnx,
     #[value(alias = "hrry")]
     Hurray,
+    HurrayStream,
     Gguf,
+    Shrew,
+    ShrewV1,
+    ShrewV2,
+    Npy,
+    Npz,
 }
 
-pub fn format(to: Option<FormatName>, output: Option<&Path>, own: Format) -> Result<Format> {
-    let extension = output.map(extension_of).unwrap_or_default();
-    Ok(match to.or(FormatName::from_str(&extension, true).ok()) {
-        Some(FormatName::Safetensors) => Format::Safetensors,
-        Some(FormatName::Onnx) => Format::Onnx,
-        Some(FormatName::Hurray) => Format::Hurray,
-        Some(FormatName::Gguf) => Format::Gguf,
-        None if OTHER_EXTENSIONS.contains(&&*extension) => {
+impl FormatName {
+    /// Those that hold a whole model.
+    const WHOLE: [Self; 4] = [Self::Safetensors, Self::Onnx, Self::Hurray, Self::Gguf];
+
+    pub fn of_whole_models() -> impl TypedValueParser<Value = Self> {
+        one_of(Self::WHOLE.map(|it| it.to_possible_value().expect("none is hidden")), Self::WHOLE)
+    }
+
+    /// The one that `--to` names, or else the extension.
+    pub fn asked(to: Option<Self>, output: &Path) -> Result<Option<Self>> {
+        let extension = extension_of(output);
+        if to.is_none() && NOT_WRITTEN.contains(&&*extension) {
             return Err(usage(format!(
-                "this model cannot be written as .{extension}; name a .safetensors, .onnx or .hrry file"
+                "shrew does not write .{extension} files; name a .safetensors, .onnx, .gguf or .hrry file"
             )));
         }
-        None if matches!(own, Format::Onnx | Format::Hurray | Format::Gguf) => own,
-        None => Format::Safetensors,
-    })
+        Ok(to.or(Self::from_str(&extension, true).ok()))
+    }
+
+    pub fn target(self) -> Target {
+        let (format, version) = match self {
+            Self::Safetensors => (Format::Safetensors, None),
+            Self::Onnx => (Format::Onnx, None),
+            Self::Hurray => (Format::Hurray, None),
+            Self::HurrayStream => (Format::HurrayStream, None),
+            Self::Gguf => (Format::Gguf, None),
+            Self::Shrew => (Format::Checkpoint, None),
+            Self::ShrewV1 => (Format::Checkpoint, Some(1)),
+            Self::ShrewV2 => (Format::Checkpoint, Some(2)),
+            Self::Npy => (Format::Npy, None),
+            Self::Npz => (Format::Npz, None),
+        };
+        Target { version, ..format.into() }
+    }
+}
+
+/// For a model that must stay whole, and that came in the format `own`.
+pub fn format(to: Option<FormatName>, output: Option<&Path>, own: Format) -> Result<Format> {
+    let is_whole = |format| FormatName::WHOLE.iter().any(|it| it.target().format == format);
+    match FormatName::asked(to, output.unwrap_or("".as_ref()))?.map(|it| it.target().format) {
+        Some(asked) if is_whole(asked) => Ok(asked),
+        Some(asked) => Err(usage(format!(
+            "this model cannot be written as .{}; name a .safetensors, .onnx or .hrry file",
+            asked.name()
+        ))),
+        None => Ok(if is_whole(own) { own } else { Format::Safetensors }),
+    }
 }
 
 /// Fails, before any work is done, for a model that `format` has no way to describe.

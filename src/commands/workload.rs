@@ -5,17 +5,15 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, anyhow};
-use clap::Args;
 use serde::Serialize;
 
 use super::exit::usage;
-use super::feed::{Feed, listed};
-use super::flags::{Reporting, Weights, count};
+use super::flags::{Reporting, Weights};
 use super::input::{self, Network};
+use super::sizing::Sizing;
 use crate::formats::sw;
 use crate::measure::phases::Phases;
-use crate::measure::shapes::{self, Wishes};
-use crate::measure::{inputs, timing};
+use crate::measure::{inputs, shapes, timing};
 use crate::model::Model;
 use crate::report::{Console, units};
 use crate::runtime::Device;
@@ -25,48 +23,6 @@ use crate::runtime::tensor::Tensor;
 
 /// For a model with no recipe of its own, which may be large.
 const TRAINING_BATCH: usize = 8;
-
-#[derive(Args, Default)]
-#[command(next_help_heading = "Inputs")]
-pub struct Sizing {
-    /// The shape of an input, such as x=1x3x224x224
-    #[arg(long = "shape", value_name = "[NAME=]SHAPE", value_parser = named_shape)]
-    shapes: Vec<(Option<String>, Vec<usize>)>,
-
-    /// The size of a named dimension, such as batch=8
-    #[arg(long = "dim", value_name = "NAME=N", value_delimiter = ',', value_parser = named_size)]
-    dims: Vec<(String, usize)>,
-
-    #[command(flatten)]
-    pub feed: Feed,
-
-    /// The tokens of a language model's prompt [default: 512]
-    #[arg(long, value_name = "N", value_parser = count, conflicts_with_all = ["shapes", "dims", "tensors"])]
-    prompt_tokens: Option<usize>,
-
-    /// The tokens that it writes after that [default: 128]
-    #[arg(long, value_name = "N", value_parser = count, conflicts_with_all = ["shapes", "dims", "tensors"])]
-    new_tokens: Option<usize>,
-}
-
-pub fn shape(text: &str) -> Result<Vec<usize>, String> {
-    let sizes = text.split(['x', ',', '×']).map(|size| size.trim().parse());
-    sizes.collect::<Result<_, _>>().map_err(|_| "a shape is written as 1x3x224x224".into())
-}
-
-fn named_shape(text: &str) -> Result<(Option<String>, Vec<usize>), String> {
-    match text.rsplit_once('=') {
-        Some((name, "")) => Ok((Some(name.into()), Vec::new())),
-        Some((name, sizes)) => Ok((Some(name.into()), shape(sizes)?)),
-        None => Ok((None, shape(text)?)),
-    }
-}
-
-fn named_size(text: &str) -> Result<(String, usize), String> {
-    let pair =
-        text.rsplit_once('=').and_then(|(name, size)| Some((name.into(), size.parse().ok()?)));
-    pair.ok_or_else(|| "give a name and a whole number, as in batch=8".into())
-}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -126,6 +82,11 @@ impl Subject {
         Ok(Self { name, files, content, declared, load_ms: timing::ms(start.elapsed()) })
     }
 
+    /// Its name and its inputs.
+    pub fn outline(&self) -> (&str, &[ValueInfo]) {
+        (&self.name, &self.declared)
+    }
+
     fn preferences(&self) -> sw::Preferences {
         match &self.content {
             Content::Model(_) => sw::Preferences::default(),
@@ -154,9 +115,8 @@ impl Subject {
             source.skips_recipe = true;
         }
         let counts = [sizing.prompt_tokens, sizing.new_tokens];
-        let is_unsized = sizing.shapes.len() + sizing.dims.len() + sizing.feed.tensors.len() == 0;
         let phases = match &content {
-            Content::Model(model) if is_unsized && purpose == Purpose::Writing => {
+            Content::Model(model) if !sizing.is_given() && purpose == Purpose::Writing => {
                 Phases::of(model, counts, seed).context(name.clone())?
             }
             _ => None,
@@ -264,46 +224,5 @@ impl Workload {
 impl fmt::Display for InputSummary {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}: {} {:?}", self.name, self.dtype, self.shape)
-    }
-}
-
-impl Sizing {
-    /// Each name must be known to at least one of `subjects`.
-    pub fn check(&self, subjects: &[Subject]) -> Result<()> {
-        let names = Vec::from_iter(subjects.iter().map(|it| it.name.as_str())).join(", ");
-        let declared: Vec<ValueInfo> = subjects.iter().flat_map(|it| it.declared.clone()).collect();
-        let refuse = |cause: String| Err(usage(format!("{names}: {cause}")));
-        let (dims, inputs) = (shapes::dim_names(&declared), listed(&declared));
-        if let Some((dim, _)) = self.dims.iter().find(|(dim, _)| !dims.contains(&dim.as_str())) {
-            return refuse(match dims.is_empty() {
-                true => {
-                    format!("there is no dimension {dim:?}, nor any with a name: it takes {inputs}")
-                }
-                false => {
-                    format!("there is no dimension {dim:?}; the named ones are {}", dims.join(", "))
-                }
-            });
-        }
-        for (name, _) in &self.shapes {
-            match name {
-                Some(name) if !declared.iter().any(|input| input.name == *name) => {
-                    return refuse(format!("there is no input {name:?}; it takes {inputs}"));
-                }
-                None if subjects.iter().any(|it| it.declared.len() != 1) => {
-                    return refuse(format!("--shape needs an input's name; it takes {inputs}"));
-                }
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
-    fn wishes(&self, declared: &[ValueInfo]) -> Wishes {
-        let shapes = self.shapes.iter().filter_map(|(name, shape)| {
-            Some((name.as_ref().or(declared.first().map(|it| &it.name))?.clone(), shape.clone()))
-        });
-        let own = shapes::dim_names(declared);
-        let dims = self.dims.iter().filter(|(dim, _)| own.contains(&dim.as_str()));
-        Wishes { shapes: shapes.collect(), dims: dims.cloned().collect() }
     }
 }

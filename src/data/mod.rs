@@ -11,7 +11,7 @@ mod dataset;
 mod download;
 pub mod files;
 mod glyph;
-mod idx;
+pub mod idx;
 mod idx_sets;
 pub mod image;
 mod pictures;

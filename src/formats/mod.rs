@@ -116,7 +116,8 @@ pub fn open(path: &Path) -> Result<Opened> {
         .with_context(|| path.display().to_string())
 }
 
-fn parse(bytes: Bytes, folder: Option<&Path>) -> Result<Opened> {
+/// `folder` has the further files that it may name.
+pub fn parse(bytes: Bytes, folder: Option<&Path>) -> Result<Opened> {
     let size_bytes = bytes.len();
     let (format, model) = match identify(&bytes)? {
         Signature::Text

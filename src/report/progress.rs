@@ -9,28 +9,31 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
 use super::Console;
 use super::text::{grouped, printable};
 
+const BYTE_RATE: &str = "{decimal_bytes_per_sec:>12}  ";
+
+/// `middle` is a template for what stands between the share that is done and the time that is left.
+fn bar(is_shown: bool, length: u64, middle: &str) -> ProgressBar {
+    let template = ["{prefix} {wide_bar:.cyan/dim} {percent:>3}%  ", middle, "{eta} left"].concat();
+    let speed = |state: &ProgressState, out: &mut dyn Write| {
+        let _ = write!(out, "{:>9} samples/s", grouped(state.per_sec() as usize));
+    };
+    let style = ProgressStyle::with_template(&template).expect("the template is valid");
+    let bar = if is_shown { ProgressBar::new(length) } else { ProgressBar::hidden() };
+    bar.with_style(style.with_key("speed", speed).progress_chars("━╸─"))
+        .with_finish(ProgressFinish::AndClear)
+}
+
 /// Clears itself when dropped.
 pub struct Progress(ProgressBar);
 
 impl Progress {
     pub fn new(console: &Console, samples: u64) -> Self {
-        let template = "{prefix} {wide_bar:.cyan/dim} {percent:>3}%  {msg}{speed}  {eta} left";
-        let style = ProgressStyle::with_template(template).expect("the template is valid");
-        let speed = |state: &ProgressState, out: &mut dyn Write| {
-            let _ = write!(out, "{:>9} samples/s", grouped(state.per_sec() as usize));
-        };
-        let bar =
-            if console.is_quiet() { ProgressBar::hidden() } else { ProgressBar::new(samples) };
-        let style = style.with_key("speed", speed).progress_chars("━╸─");
-        Self(bar.with_style(style).with_finish(ProgressFinish::AndClear))
+        Self(bar(!console.is_quiet(), samples, "{msg}{speed}  "))
     }
 
     /// For work that is not counted in samples.
     pub fn of_stage(console: &Console, title: &str, steps: u64) -> Self {
-        let template = "{prefix} {wide_bar:.cyan/dim} {percent:>3}%  {eta} left";
-        let style = ProgressStyle::with_template(template).expect("the template is valid");
-        let bar = Self::new(console, steps).0.with_style(style.progress_chars("━╸─"));
-        Self(bar.with_prefix(title.to_owned()))
+        Self(bar(!console.is_quiet(), steps, "").with_prefix(printable(title)))
     }
 
     /// Sets the text before the bar.
@@ -75,11 +78,7 @@ pub struct Transfer(ProgressBar);
 impl Transfer {
     pub fn new(console: &Console, expected_bytes: u64) -> Self {
         let is_shown = !console.is_quiet() && expected_bytes > 50_000_000;
-        let bar = if is_shown { ProgressBar::new(expected_bytes) } else { ProgressBar::hidden() };
-        let template =
-            "Writing {wide_bar:.cyan/dim} {percent:>3}%  {decimal_bytes_per_sec:>12}  {eta} left";
-        let style = ProgressStyle::with_template(template).expect("the template is valid");
-        Self(bar.with_style(style.progress_chars("━╸─")).with_finish(ProgressFinish::AndClear))
+        Self(bar(is_shown, expected_bytes, BYTE_RATE).with_prefix("Writing"))
     }
 
     pub fn counting<W: std::io::Write>(&self, out: W) -> impl std::io::Write + use<W> {
@@ -106,16 +105,12 @@ impl Download {
         if self.is_quiet || all_bytes < 1_000_000 {
             return;
         }
-        let bar = self.bar.get_or_init(|| {
-            let template = "{prefix} {wide_bar:.cyan/dim} {percent:>3}%  {decimal_bytes_per_sec:>12}  {eta} left";
-            let style = ProgressStyle::with_template(template).expect("the template is valid");
-            ProgressBar::new(0).with_style(style.progress_chars("━╸─")).with_finish(ProgressFinish::AndClear)
-        });
+        let bar = self.bar.get_or_init(|| bar(true, 0, BYTE_RATE));
         let title = printable(name.rsplit('/').next().unwrap_or(name));
         if bar.prefix() != title {
-            bar.reset();
             bar.set_prefix(title);
             bar.set_length(all_bytes);
+            bar.reset();
             if bar.is_hidden() {
                 Console::new(false)
                     .note(&format!("Downloading {name} ({})", super::units::bytes(all_bytes)));

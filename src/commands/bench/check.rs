@@ -54,9 +54,8 @@ pub fn run(context: &mut Context) -> Result<()> {
     }
     let (failed, all) = (entries.iter().filter(|it| !it.holds).count(), entries.len());
     let document = json!({"machine": heading, "holds": failed == 0, "results": entries});
-    let printed = context.results.json(&context.console, document);
     let text = format!("{heading}\n{}\n\n{} of {all} cases hold", table.render(None), all - failed);
-    let printed = context.finish().and(printed).and_then(|()| context.results.text(&text));
+    let printed = context.conclude(document, &text);
     match failed {
         0 => printed,
         _ => Err(Exit::Check(format!(

@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::context::Context;
 use super::feed::EngineName;
 use super::flags::{self, Machine, Reporting, Weights};
-use super::workload::{self, Sizing, Subject};
+use super::sizing::{self, Sizing};
+use super::workload::Subject;
 use crate::measure::kernels::{KERNELS, Kernel};
 use crate::measure::timing::{Budget, Timing};
 use crate::report::Console;
@@ -26,36 +26,46 @@ const MIN_RUNS: usize = 10;
 /// Bounds the memory that the times take, which counts towards the peak.
 const MAX_RUNS: usize = 200_000;
 
-/// Time models side by side, single kernels, or this machine
+/// Time models side by side, single kernels, or this machine.
+///
+/// After a warm-up, each model or kernel runs for about 3 seconds. The table gives the median and
+/// its spread, and a warning says when noise makes them doubtful. With neither a model nor --op, it
+/// measures the machine's peaks and every kernel.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 #[command(group(clap::ArgGroup::new("of_models").multiple(true).requires("models")
     .conflicts_with("ops").args(["shapes", "dims", "tensors", "prompt_tokens", "new_tokens", "engine", "weights"])))]
 pub struct Args {
-    /// Model files, .sw programs or built-in networks; with none, the machine is measured
+    /// Files, folders, hf:OWNER/NAME or built-in networks
     #[arg(value_name = "MODEL")]
     models: Vec<PathBuf>,
 
-    /// Time these kernels instead of a model
+    /// Time these kernels, and no model
     #[arg(long = "op", value_name = "NAME", value_delimiter = ',', conflicts_with = "models")]
-    #[arg(value_parser = kernel_parser())]
+    #[arg(value_parser = flags::one_of(KERNELS.map(|it| it.name), KERNELS))]
     ops: Vec<Kernel>,
 
-    /// Sizes for --op: a length or a shape; MxKxN for matmul; NxCxHxW for conv2d
+    /// Sizes for --op: a length or a shape.
+    ///
+    /// matmul takes MxKxN, and conv2d NxCxHxW.
     #[arg(long = "size", value_name = "SIZE", value_delimiter = ',', value_parser = size)]
     #[arg(requires = "ops", conflicts_with = "models")]
     sizes: Vec<Vec<usize>>,
 
-    /// Time nothing, but hold every kernel against the reference; exit with status 3 on a mismatch
+    /// Time nothing, but check every kernel's results.
+    ///
+    /// They are held against plain loops, and the status is 3 if any differs.
     #[arg(long, conflicts_with_all = ["models", "ops", "runs"])]
     check: bool,
 
-    /// How many runs to time [default: about 3 seconds' worth, and at least 10]
+    /// How many runs to time [default: 3 seconds' worth]
     #[arg(long, value_name = "N", value_parser = flags::count)]
     runs: Option<usize>,
 
-    /// What runs the models; auto uses tract only where the native engine cannot
-    #[arg(long, value_enum, default_value_t)]
+    /// native, tract or auto.
+    ///
+    /// auto uses tract only for a model that shrew's own runtime cannot run.
+    #[arg(long, value_enum, default_value_t, hide_possible_values = true)]
     engine: EngineName,
 
     #[command(flatten)]
@@ -78,13 +88,8 @@ Examples:
   shrew bench --check --device cuda
   shrew bench";
 
-fn kernel_parser() -> impl TypedValueParser<Value = Kernel> {
-    PossibleValuesParser::new(KERNELS.map(|it| it.name))
-        .try_map(|name| KERNELS.into_iter().find(|it| it.name == name).ok_or("no such kernel"))
-}
-
 fn size(text: &str) -> Result<Vec<usize>, String> {
-    let size = workload::shape(text).ok().filter(|size| !size.contains(&0));
+    let size = sizing::shape(text).ok().filter(|size| !size.contains(&0));
     size.ok_or_else(|| "a size is written as 1024 or 64x1024, with no zero".into())
 }
 
@@ -95,7 +100,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut files = args.sizing.feed.files();
     files.extend(subjects.iter().flat_map(|it| it.files.clone()));
     let inputs: Vec<&Path> = files.iter().map(PathBuf::as_path).collect();
-    args.sizing.check(&subjects)?;
+    args.sizing.check(&Vec::from_iter(subjects.iter().map(Subject::outline)))?;
     let device = subjects.first().map_or(Device::Auto, Subject::device);
     let mut context = Context::open(&args.machine, device, &args.reporting, &inputs, &[])?;
     if args.check {
@@ -108,9 +113,7 @@ pub fn run(args: &Args) -> Result<()> {
         true => kernels::measure(args, budget, &mut context)?,
         false => models::measure(subjects, args, budget, &mut context)?,
     };
-    let printed = context.results.json(&context.console, document);
-    context.finish().and(printed)?;
-    context.results.text(&text)
+    context.conclude(document, &text)
 }
 
 /// One warning for all, since they have one cause.

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
+use crate::commands::output::Place;
 use crate::formats::Format;
 use crate::formats::destination::{Destination, Overwrite};
 use crate::formats::export::Output;
@@ -40,22 +41,12 @@ impl Files {
             .transpose()
             .with_context(|| given.display().to_string())?;
         let mut it = Self { destinations: Vec::new(), superseded: Vec::new(), new_folder };
-        let main = Destination::named(path, overwrite, inputs)?;
-        if !main.is_file() {
-            ensure!(
-                outputs.len() == 1,
-                "it takes several files, so it cannot go to a pipe; name a file, or use --to hurray"
-            );
-            it.destinations.push(main);
-            return Ok(it);
-        }
-        let file_name = path.file_name().unwrap_or_default().to_string_lossy();
-        for Output { file_name: name, .. } in outputs {
-            let own = if *name == file_name { path.into() } else { path.with_file_name(name) };
-            it.destinations.push(Destination::named(&own, overwrite, inputs)?);
-        }
-        if let Some(stem) =
-            file_name.strip_suffix(".safetensors").filter(|_| format == Format::Safetensors)
+        let place = Place::new(Some(path), (path, format), overwrite, inputs)?;
+        it.destinations = place.all(outputs.iter().map(|it| &*it.file_name), inputs)?;
+        let file_name = place.file_name();
+        if let Some(stem) = file_name
+            .strip_suffix(".safetensors")
+            .filter(|_| format == Format::Safetensors && place.main.is_file())
         {
             for entry in fs::read_dir(path.with_file_name(".")).into_iter().flatten().flatten() {
                 let name = entry.file_name().to_string_lossy().into_owned();

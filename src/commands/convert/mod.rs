@@ -1,6 +1,7 @@
 //! `shrew convert`.
 
 mod files;
+mod instructions;
 
 use std::path::{self, Path, PathBuf};
 
@@ -11,15 +12,16 @@ use serde_json::json;
 
 use super::context::Context;
 use super::exit::usage;
-use super::flags::{self, Machine, Preprocessing, Reporting, Weights};
+use super::flags::{self, Machine, Reporting, Weights};
 use super::input::{self, Need};
 use super::names::{self, Renaming};
-use super::output;
+use super::output::{self, FormatName};
+use super::preprocessing::Preprocessing;
+use crate::formats::Format;
 use crate::formats::export::{Target, some_of};
 use crate::formats::hurray::Arrangement;
-use crate::formats::{Format, extension_of};
 use crate::infer::vision::{Vision, default_preprocessing};
-use crate::model::{Entry, Fit, Model, Stored};
+use crate::model::{Entry, Model, Stored};
 use crate::report::Console;
 use crate::report::text::{counted, printable};
 use crate::report::units::bytes;
@@ -27,11 +29,14 @@ use crate::runtime::Device;
 use crate::runtime::tensor::DType;
 use crate::runtime::tensor::convert::Losses;
 
-/// Write a model or its weights in another format
+/// Write a model or its weights in another format.
+///
+/// Tensors pass through one at a time, so a model may be larger than memory. Whatever the new
+/// format cannot hold gets a warning. The same input gives the same bytes.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A model file or folder, or - for standard input
+    /// A file, a folder, hf:OWNER/NAME, or - for standard input
     model: PathBuf,
 
     /// The file to write, a folder for safetensors, or - for standard output
@@ -42,23 +47,33 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE", conflicts_with = "out")]
     output: Option<PathBuf>,
 
-    /// The format to write [default: the extension's, else the input's, else safetensors]
+    /// The format to write [default: the extension's]
+    ///
+    /// Failing that, it is the input's if shrew writes that, and else safetensors.
     #[arg(long, value_name = "FORMAT")]
     to: Option<FormatName>,
 
-    /// Store the floats in this type; quantized tensors are dequantized
-    #[arg(long, value_name = "TYPE")]
+    /// Store the floats as f32, f16 or bf16.
+    ///
+    /// Quantized tensors are dequantized.
+    #[arg(long, value_name = "TYPE", hide_possible_values = true)]
     dtype: Option<FloatName>,
 
-    /// Keep only the tensors that match; a glob that starts with ! drops those that match
+    /// Keep only the tensors that match.
+    ///
+    /// A glob that starts with ! drops those that match. It may be repeated.
     #[arg(long, value_name = "GLOB")]
     only: Vec<String>,
 
-    /// Replace OLD in the names of tensors; a * in it stands for the rest of a name
+    /// Replace OLD in the names of tensors.
+    ///
+    /// A * in it stands for the rest of a name. It may be repeated.
     #[arg(long, value_name = "OLD=NEW", value_parser = Renaming::parse)]
     rename: Vec<Renaming>,
 
-    /// Split safetensors into shards of this size, such as 2GB, with an index
+    /// Split safetensors into shards, such as of 2GB.
+    ///
+    /// They get an index.
     #[arg(long, value_name = "SIZE", value_parser = flags::size_bytes)]
     shard_size: Option<usize>,
 
@@ -78,25 +93,11 @@ pub struct Args {
 
 const EXAMPLES: &str = "\
 Examples:
-  shrew convert model.pt model.safetensors --rename 'state_dict.*=*' --dtype bf16
+  shrew convert model.pt model.safetensors --dtype bf16
+  shrew convert model.pt plain.safetensors --rename 'model.*=*'
   shrew convert mnist.safetensors mnist.onnx
   shrew convert net.sw net.onnx --weights net.shrew
   shrew convert model.onnx - --to hurray | shrew inspect -";
-
-#[derive(Clone, Copy, ValueEnum)]
-enum FormatName {
-    Safetensors,
-    Onnx,
-    #[value(alias = "hrry")]
-    Hurray,
-    HurrayStream,
-    Gguf,
-    Shrew,
-    ShrewV1,
-    ShrewV2,
-    Npy,
-    Npz,
-}
 
 #[derive(Clone, Copy, ValueEnum)]
 enum FloatName {
@@ -120,9 +121,6 @@ enum LayoutName {
     Csc,
     Csf,
 }
-
-/// Extensions that promise a format that shrew does not write.
-const NOT_WRITTEN: [&str; 8] = ["pt", "pth", "ckpt", "sw", "json", "csv", "h5", "tflite"];
 
 pub fn run(args: &Args) -> Result<()> {
     let name = input::name_of(&args.model);
@@ -187,24 +185,25 @@ pub fn run(args: &Args) -> Result<()> {
 
     let files = Vec::from_iter(destinations.iter().map(|it| it.path().to_string_lossy()));
     let (output, format) = (&files[files.len() - 1], target.format.name());
-    let instructions = instructions(&model).filter(|_| target.format == Format::Onnx);
-    let printed = context.results.json(
-        &context.console,
-        json!({"output": output, "files": files, "format": format, "bytes": size_bytes, "tensors": model.entries.len(),
-               "kept": kept, "preprocessing": model.card.image}),
-    );
-    context.finish().and(printed)?;
+    let instructions = instructions::of(&model).filter(|_| target.format == Format::Onnx);
+    let document = json!({
+        "output": output, "files": files, "format": format, "bytes": size_bytes,
+        "tensors": model.entries.len(), "kept": kept, "preprocessing": model.card.image,
+    });
     let place =
         if destinations[0].is_stdout() { "standard output".into() } else { printable(output) };
     let (tensors, more) = (
         counted(model.entries.len(), "tensor", "tensors"),
         if files.len() > 1 { format!(" in {} files", files.len()) } else { String::new() },
     );
-    context.results.text(&format!(
-        "Wrote {place}: {format}, {tensors}, {}{more}{}",
-        bytes(size_bytes),
-        instructions.unwrap_or_default()
-    ))
+    context.conclude(
+        document,
+        &format!(
+            "Wrote {place}: {format}, {tensors}, {}{more}{}",
+            bytes(size_bytes),
+            instructions.unwrap_or_default()
+        ),
+    )
 }
 
 fn warn_of_losses(model: &Stored, console: &mut Console) {
@@ -224,55 +223,6 @@ fn warn_of_losses(model: &Stored, console: &mut Console) {
     }
 }
 
-/// What another runtime must do to the input, in lines that each start with a line break.
-fn instructions(model: &Stored) -> Option<String> {
-    if let Some(table) = &model.card.table {
-        let back = if table.target.scales().is_empty() {
-            ""
-        } else {
-            "\n  3. multiply each output by its std, and add its mean"
-        };
-        return Some(format!(
-            "\nAnother runtime must prepare each row itself:\n  1. give a number as (number - mean) / std, or 0 if it is missing\n  \
-             2. give a word as a 1 at its lower-case place among the categories, and 0 at the others{back}\n\
-             The columns, in order, are in the file's metadata, under shrew.card."
-        ));
-    }
-    if model.card.language.as_ref().is_some_and(|it| it.tokenizer.is_some()) {
-        return Some("\nAnother runtime must tokenize each text itself, with the repository's tokenizer.json.".into());
-    }
-    if let Some(text) = model.card.text {
-        return Some(format!(
-            "\nIt takes up to {} bytes of UTF-8 as its token ids, and scores the byte after each.",
-            text.context
-        ));
-    }
-    let (image, input) = (model.card.image.as_ref()?, model.graph.as_ref()?.inputs.first()?);
-    let (size, filter) = (
-        format!("{} × {}", image.height, image.width),
-        format!("{:?}", image.interpolation).to_lowercase(),
-    );
-    let geometry = match image.fit {
-        Fit::Glyph => {
-            format!("frame the character as MNIST does: light on black, centred in {size}")
-        }
-        Fit::Stretch => format!("resize it to {size} ({filter})"),
-        Fit::Crop { resize } => format!(
-            "resize it to at least {} × {} ({filter}), and keep the central {size}",
-            resize.least()[0],
-            resize.least()[1]
-        ),
-    };
-    let (colours, mean, std) =
-        (if image.channels == 1 { "grey" } else { "RGB" }, &image.mean, &image.std);
-    Some(format!(
-        "\nAnother runtime must prepare each image itself:\n  1. read it as {colours}\n  2. {geometry}\n  \
-         3. compute (byte / 255 - mean) / std, with mean {mean:?} and std {std:?}\n  4. pass it as {}\n\
-         This and the labels are in the file's metadata, under shrew.card.",
-        printable(&input.to_string())
-    ))
-}
-
 impl Args {
     fn out(&self) -> &Path {
         self.out.as_ref().or(self.output.as_ref()).expect("one is required")
@@ -283,30 +233,10 @@ impl Args {
         let given = self.out();
         let is_folder = given.is_dir() || given.to_string_lossy().ends_with(path::is_separator);
         let path = if is_folder { given.join("model.safetensors") } else { given.into() };
-        let extension = extension_of(&path);
-        let (format, version) = match self.to.or(FormatName::from_str(&extension, true).ok()) {
-            Some(FormatName::Safetensors) => (Format::Safetensors, None),
-            Some(FormatName::Onnx) => (Format::Onnx, None),
-            Some(FormatName::Hurray) => (Format::Hurray, None),
-            Some(FormatName::HurrayStream) => (Format::HurrayStream, None),
-            Some(FormatName::Gguf) => (Format::Gguf, None),
-            Some(FormatName::Shrew) => (Format::Checkpoint, None),
-            Some(FormatName::ShrewV1) => (Format::Checkpoint, Some(1)),
-            Some(FormatName::ShrewV2) => (Format::Checkpoint, Some(2)),
-            Some(FormatName::Npy) => (Format::Npy, None),
-            Some(FormatName::Npz) => (Format::Npz, None),
-            None if NOT_WRITTEN.contains(&&*extension) => {
-                return Err(usage(format!(
-                    "shrew does not write .{extension} files; name a .safetensors, .onnx, .gguf, .hrry, .shrew, .npy or .npz file"
-                )));
-            }
-            None if matches!(own, Format::PyTorch | Format::Program)
-                || self.shard_size.is_some() =>
-            {
-                (Format::Safetensors, None)
-            }
-            None => (own, None),
-        };
+        let is_written = !matches!(own, Format::PyTorch | Format::Program);
+        let usual = if is_written && self.shard_size.is_none() { own } else { Format::Safetensors };
+        let target = FormatName::asked(self.to, &path)?.map_or(usual.into(), FormatName::target);
+        let format = target.format;
         if format != Format::Safetensors && (is_folder || self.shard_size.is_some()) {
             return Err(usage(format!(
                 "folders and --shard-size are for safetensors, not {}; name one file",
@@ -325,7 +255,7 @@ impl Args {
             Some(LayoutName::Csc) => Arrangement::Csc,
             Some(LayoutName::Csf) => Arrangement::Csf,
         };
-        Ok((Target { format, arrangement, shard_bytes: self.shard_size, version }, path))
+        Ok((Target { arrangement, shard_bytes: self.shard_size, ..target }, path))
     }
 
     /// Does what the flags ask. Returns the floats that keep their type in spite of `--dtype`.

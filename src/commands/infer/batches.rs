@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::Saved;
 use super::job::Job;
+use super::saving::Saved;
 use crate::commands::exit::usage;
 use crate::data::Column;
 use crate::infer::vision::{Vision, batch_size, per_sample};

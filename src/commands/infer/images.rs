@@ -6,17 +6,15 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::batches::Batches;
+use super::guess::Guess;
 use super::job::Job;
 use super::summary::{Summary, summaries};
-use crate::commands::exit::Exit;
 use crate::data::files::Entry;
 use crate::data::image;
-use crate::infer::Prediction;
-use crate::report::text::{percent, printable};
+use crate::report::text::printable;
 use crate::report::{self, Progress};
 use crate::runtime::tensor::Tensor;
 
-const JSON_TOP: usize = 5;
 /// A longer path pushes its own row out of line, not every row.
 const MAX_PATH_COLUMN: usize = 56;
 
@@ -42,13 +40,6 @@ enum Outcome<'a> {
     Failed {
         error: String,
     },
-}
-
-#[derive(Serialize)]
-pub struct Guess {
-    pub label: String,
-    index: usize,
-    pub score: f32,
 }
 
 pub fn run(mut job: Job, entries: Vec<Entry>) -> Result<()> {
@@ -82,15 +73,11 @@ pub fn run(mut job: Job, entries: Vec<Entry>) -> Result<()> {
     }
     drop(progress);
 
-    if all_read {
-        batches.save()?;
-    } else if let Some((output, _)) = &batches.job.output {
-        let path = output.path().display();
-        let warning = format!("{path} was not written, since its rows would not match the inputs");
-        batches.job.context.console.warn(warning);
+    if !all_read {
+        return batches.job.fail();
     }
-    batches.job.finish()?;
-    if all_read { Ok(()) } else { Err(Exit::Reported.into()) }
+    batches.save()?;
+    batches.job.finish()
 }
 
 /// `column` is the width of the paths, where the answers are to be aligned.
@@ -121,19 +108,4 @@ fn answer(
         Outcome::Outputs { values: outputs.first().and_then(|it| it.values.clone()), outputs }
     };
     job.report(&line, Answer { input, outcome })
-}
-
-impl Guess {
-    pub fn best(job: &Job, prediction: &Prediction) -> Vec<Self> {
-        let guess = |(index, score)| Self { label: job.model.card.label(index), index, score };
-        prediction.top(job.args.top.unwrap_or(JSON_TOP)).into_iter().map(guess).collect()
-    }
-
-    pub fn cell(&self, is_for_terminal: bool) -> String {
-        let (label, score) = (printable(&self.label), self.score);
-        match is_for_terminal {
-            true => format!("  {} {:>7}", console::style(label).bold(), percent(score.into())),
-            false => format!("\t{label}\t{score:.4}"),
-        }
-    }
 }

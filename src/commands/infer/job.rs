@@ -7,7 +7,8 @@ use std::path::Path;
 use anyhow::{Context as _, Result};
 use serde::Serialize;
 
-use super::{Args, Saved};
+use super::args::Args;
+use super::saving::Saved;
 use crate::commands::context::Context;
 use crate::commands::exit::{Exit, is_closed_pipe, usage};
 use crate::commands::feed::EngineName;
@@ -135,6 +136,17 @@ impl<'a> Job<'a> {
             self.context.console.note(&format!("Wrote {}", destination.path().display()));
         }
         Ok(())
+    }
+
+    /// Ends a run in which some inputs had no answer, as has been said of each.
+    pub fn fail(&mut self) -> Result<()> {
+        if let Some((output, Saved::Tensors(_))) = &self.output {
+            let path = output.path().display();
+            let warning =
+                format!("{path} was not written, since its rows would not match the inputs");
+            self.context.console.warn(warning);
+        }
+        self.finish().and(Err(Exit::Reported.into()))
     }
 
     /// Saves the report, and fails if the engines disagreed.

@@ -1,11 +1,14 @@
 //! `shrew infer`.
 
+mod args;
 mod batches;
 mod dataset;
+mod guess;
 mod images;
 mod job;
 mod prompt;
 mod rows;
+mod saving;
 mod summary;
 mod tensors;
 mod texts;
@@ -16,146 +19,20 @@ use std::path::{Path, PathBuf};
 use std::{fs, iter};
 
 use anyhow::{Context as _, Result, ensure};
-use clap::ValueEnum;
+pub use args::Args;
 use job::Job;
 
 use super::exit::usage;
-use super::feed::{EngineName, Feed, listed};
-use super::flags::{Machine, Preprocessing, Reporting, Weights, count, not_negative};
+use super::feed::listed;
 use super::input::{self, Network};
+pub use super::preprocessing::as_flags;
 use crate::data::files::{self, Entry};
 use crate::data::{Location, image};
-use crate::formats::destination::Destination;
 use crate::formats::extension_of;
-use crate::formats::tensors::TensorFormat;
 use crate::infer::vision::default_preprocessing;
-use crate::model::{Card, Fit, ImagePreprocessing, Language, Model, Purpose, Resize, TextWindow};
-use crate::runtime::graph::ValueInfo;
+use crate::model::{Card, Language, Model, Purpose, TextWindow};
 
-/// Run a model on images, a table, texts, a prompt or tensors, or score it on a data set
-#[derive(clap::Args)]
-#[command(after_help = EXAMPLES, override_usage = USAGE)]
-#[command(mut_arg("tensors", |arg| arg.conflicts_with_all(FOR_IMAGES)))]
-pub struct Args {
-    /// A model file or folder, hf:OWNER/NAME, a .sw program with --weights, or - for standard input
-    model: PathBuf,
-
-    /// Image files or folders of them, a CSV file for a model of tables, or - for standard input
-    #[arg(value_name = "INPUT")]
-    images: Vec<PathBuf>,
-
-    /// Read more images from FILE, one on each line, or from standard input for -
-    #[arg(long, value_name = "FILE")]
-    files_from: Option<PathBuf>,
-
-    #[command(flatten)]
-    feed: Feed,
-
-    /// Score the model on whatever `train --dataset` takes: on its test part, if it has one
-    #[arg(long, value_name = "DATA", conflicts_with_all = ["images", "files_from"])]
-    dataset: Option<PathBuf>,
-
-    /// Keep a built-in set's files in this folder
-    #[arg(long, value_name = "FOLDER", conflicts_with_all = ["images", "files_from"])]
-    data_dir: Option<PathBuf>,
-
-    /// With --dataset, score a text this many tokens at a time [default: as it was trained, or 512]
-    #[arg(long, value_name = "N", value_parser = count, requires = "dataset", conflicts_with_all = ["asked", "given", "tensors"])]
-    context: Option<usize>,
-
-    /// With --dataset, print the confusion matrix too
-    #[arg(long, requires = "dataset")]
-    confusion: bool,
-
-    /// How many classes to list for each input [default: 1, or 5 in JSON and for top-k accuracy]
-    #[arg(long, value_name = "N", value_parser = count)]
-    top: Option<usize>,
-
-    /// Save the model's raw outputs under their names, or a table with its answers; - prints them
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
-
-    /// The format to save them in [default: the extension's, or safetensors]
-    #[arg(long, value_name = "FORMAT", requires = "output")]
-    to: Option<FormatName>,
-
-    /// What runs the model
-    #[arg(long, value_enum, default_value_t)]
-    engine: EngineName,
-
-    /// Run both engines, and exit with status 3 if they disagree
-    #[arg(long)]
-    verify: bool,
-
-    /// How far they may differ, as a share of an output's largest value
-    #[arg(long, value_name = "X", value_parser = not_negative, default_value_t = 1e-3, requires = "verify")]
-    tolerance: f64,
-
-    #[command(flatten)]
-    weights: Weights,
-    #[command(flatten)]
-    texts: texts::Texts,
-    #[command(flatten)]
-    generation: prompt::Generation,
-    #[command(flatten)]
-    preprocessing: Preprocessing,
-    #[command(flatten)]
-    machine: Machine,
-    #[command(flatten)]
-    reporting: Reporting,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum FormatName {
-    Npy,
-    Npz,
-    Safetensors,
-    Csv,
-    Tsv,
-}
-
-#[derive(Clone, Copy)]
-enum Saved {
-    Tensors(TensorFormat),
-    /// With its separator, unless that is to be the input's.
-    Table(Option<u8>),
-}
-
-const USAGE: &str = "\
-shrew infer [OPTIONS] <MODEL> <INPUT>...
-       shrew infer [OPTIONS] <MODEL> --files-from <FILE>
-       shrew infer [OPTIONS] <MODEL> --input <[NAME=]FILE>...
-       shrew infer [OPTIONS] <MODEL> --dataset <DATA>
-       shrew infer [OPTIONS] <MODEL> --prompt <TEXT>
-       shrew infer [OPTIONS] <MODEL> --text <TEXT>... | --lines <FILE>";
-
-const EXAMPLES: &str = "\
-Examples:
-  shrew infer mnist.safetensors seven.png digits/
-  find . -name '*.jpg' | shrew infer resnet18.onnx --files-from - --labels classes.txt --json
-  shrew infer model.onnx --input x=x.npy --input mask=mask.pb -o out.npz --verify
-  shrew infer iris.safetensors flowers.csv -o predictions.csv
-  shrew infer hf:HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?'
-  shrew infer hf:sentence-transformers/all-MiniLM-L6-v2 --lines notes.txt -o notes.npy
-  shrew infer mnist.safetensors --dataset mnist";
-
-/// Arguments that mean nothing for tensors, which are never preprocessed.
-const FOR_IMAGES: [&str; 11] = [
-    "images",
-    "files_from",
-    "dataset",
-    "data_dir",
-    "top",
-    "resize",
-    "crop",
-    "interpolation",
-    "mean",
-    "std",
-    "labels",
-];
 const TENSOR_EXTENSIONS: [&str; 4] = ["npy", "npz", "safetensors", "pb"];
-/// Extensions that promise a format that outputs are not written in.
-const OTHER_FORMATS: [&str; 7] = ["json", "onnx", "pb", "pt", "pth", "txt", "xlsx"];
 
 pub fn run(args: &Args) -> Result<()> {
     let tensor_files = args.feed.files();
@@ -278,13 +155,15 @@ impl Args {
             };
             return Err(usage(format!("{name} takes text, not images; give it {usual}")));
         }
-        if let Some(path) = self.images.iter().find(|path| is_named(path, &["csv", "tsv"])) {
+        let named =
+            |kinds: &[&str]| self.images.iter().find(|it| kinds.contains(&&*extension_of(it)));
+        if let Some(path) = named(&["csv", "tsv"]) {
             return Err(usage(format!(
                 "{} is a table, but {name} was not trained on one",
                 path.display()
             )));
         }
-        if let Some(path) = self.images.iter().find(|path| is_named(path, &TENSOR_EXTENSIONS)) {
+        if let Some(path) = named(&TENSOR_EXTENSIONS) {
             let path = path.display();
             return Err(usage(format!(
                 "{path} is not an image; for tensors, write --input {path}"
@@ -307,58 +186,6 @@ impl Args {
         }
         Ok(files::expand(&paths))
     }
-
-    fn destination(
-        &self,
-        outputs: &[ValueInfo],
-        inputs: &[&Path],
-        takes_rows: bool,
-    ) -> Result<Option<(Destination, Saved)>> {
-        let Some(path) = &self.output else { return Ok(None) };
-        let refusal = |cause: &str| usage(format!("{}: {cause}", path.display()));
-        let extension = path.extension().unwrap_or_default().to_string_lossy();
-        let destination = || Destination::named(path, self.reporting.overwrite(), inputs);
-        let format = match self.to.or(FormatName::from_str(&extension, true).ok()) {
-            Some(FormatName::Csv | FormatName::Tsv) if !takes_rows => {
-                return Err(refusal(
-                    "only the answers for a table are saved as one; name it npy, npz or safetensors",
-                ));
-            }
-            Some(FormatName::Tsv) => return Ok(Some((destination()?, Saved::Table(Some(b'\t'))))),
-            Some(FormatName::Csv) => return Ok(Some((destination()?, Saved::Table(None)))),
-            None if takes_rows && path == Path::new("-") => {
-                return Ok(Some((destination()?, Saved::Table(None))));
-            }
-            Some(FormatName::Npy) => TensorFormat::Npy,
-            Some(FormatName::Npz) => TensorFormat::Npz,
-            None if is_named(path, &OTHER_FORMATS) || image::has_extension(path) => {
-                return Err(refusal("outputs are saved as npy, npz or safetensors; name it so"));
-            }
-            Some(FormatName::Safetensors) | None => TensorFormat::Safetensors,
-        };
-        format.check(outputs).map_err(|cause| refusal(&cause.to_string()))?;
-        Ok(Some((destination()?, Saved::Tensors(format))))
-    }
-}
-
-fn is_named(path: &Path, extensions: &[&str]) -> bool {
-    extensions.contains(&&*extension_of(path))
-}
-
-/// The flags that ask for `image`.
-pub fn as_flags(image: &ImagePreprocessing) -> String {
-    let size = format!("{}x{}", image.height, image.width);
-    let geometry = match image.fit {
-        Fit::Crop { resize: Resize::ShorterSide(side) } => format!("{side} --crop {size}"),
-        Fit::Crop { resize: Resize::Exact([height, width]) } => {
-            format!("{height}x{width} --crop {size}")
-        }
-        Fit::Stretch | Fit::Glyph => size,
-    };
-    let interpolation = format!("{:?}", image.interpolation).to_lowercase();
-    let [mean, std] = [&image.mean, &image.std]
-        .map(|values| values.iter().map(f64::to_string).collect::<Vec<_>>().join(","));
-    format!("--resize {geometry} --interpolation {interpolation} --mean {mean} --std {std}")
 }
 
 fn read_list(path: &Path) -> Result<Vec<PathBuf>> {

@@ -1,69 +1,18 @@
 //! Goes on with a text, a token at a time.
 
-use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
-use clap::ArgGroup;
 use serde::Serialize;
 
 use super::job::Job;
 use super::writer::{self, Alphabet, Prompt};
-use crate::commands::flags::{count, not_negative, positive, share};
 use crate::data::read_text;
 use crate::infer::{Decoder, Sampler};
-use crate::model::Sampling;
 use crate::report::text::{counted, printable};
 use crate::report::units::figures;
 
 const USUAL_TOKENS: usize = 256;
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Writing text")]
-#[command(group(ArgGroup::new("asked").args(["prompt", "prompt_file"])
-    .conflicts_with_all(["images", "files_from", "dataset", "tensors", "output", "top", "labels", "given"])))]
-pub struct Generation {
-    /// Have a model of text answer this, or go on from it
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: Option<String>,
-
-    /// The same with the text in FILE, or on standard input for -
-    #[arg(long, value_name = "FILE")]
-    pub prompt_file: Option<PathBuf>,
-
-    /// Tell a chat model how to behave
-    #[arg(long, value_name = "TEXT", requires = "asked", conflicts_with = "raw")]
-    pub system: Option<String>,
-
-    /// Take the prompt as it is, with no chat template
-    #[arg(long, requires = "asked")]
-    pub raw: bool,
-
-    /// Stop after this many tokens [default: 256]
-    #[arg(long, value_name = "N", value_parser = count, requires = "asked")]
-    max_tokens: Option<usize>,
-
-    /// Stop before this text, too
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "asked")]
-    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    stop: Vec<String>,
-
-    /// Higher is more varied, and 0 always takes the likeliest token [default: the model's, or 0.8]
-    #[arg(long, value_name = "X", value_parser = not_negative, requires = "asked")]
-    temperature: Option<f64>,
-
-    /// Draw from this many of the likeliest tokens [default: the model's, or all]
-    #[arg(long, value_name = "N", value_parser = count, requires = "asked")]
-    top_k: Option<usize>,
-
-    /// Draw from the likeliest tokens that have this much of the probability [default: the model's, or 0.95]
-    #[arg(long, value_name = "X", value_parser = share, requires = "asked")]
-    top_p: Option<f64>,
-
-    /// Above 1, tokens that have come before are less likely [default: the model's, or 1]
-    #[arg(long, value_name = "X", value_parser = positive, requires = "asked")]
-    repetition_penalty: Option<f64>,
-}
 
 #[derive(Serialize)]
 struct Answer {
@@ -83,22 +32,6 @@ enum Stop {
     Text,
     MaxTokens,
     Context,
-}
-
-impl Generation {
-    pub fn is_asked(&self) -> bool {
-        self.prompt.is_some() || self.prompt_file.is_some()
-    }
-
-    fn sampling(&self, own: Sampling) -> Sampling {
-        Sampling {
-            temperature: self.temperature.or(own.temperature).or(Some(0.8)),
-            top_k: self.top_k.or(own.top_k),
-            top_p: self.top_p.or(own.top_p).or(Some(0.95)),
-            max_tokens: self.max_tokens.or(own.max_tokens),
-            repetition_penalty: self.repetition_penalty.or(own.repetition_penalty),
-        }
-    }
 }
 
 /// The new text, of which an end that may be the start of a stop text is held back.

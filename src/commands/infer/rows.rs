@@ -5,11 +5,11 @@ use std::io::Write;
 use anyhow::{Context as _, Result, anyhow, ensure};
 use serde::Serialize;
 
-use super::Saved;
 use super::batches::Batches;
-use super::images::Guess;
+use super::guess::Guess;
 use super::job::Job;
-use crate::commands::exit::{Exit, usage};
+use super::saving::Saved;
+use crate::commands::exit::usage;
 use crate::commands::input;
 use crate::commands::reading::Reading;
 use crate::data::table::{self, Encoded, Sheet};
@@ -78,19 +78,14 @@ pub fn run(mut job: Job) -> Result<()> {
     }
     drop(progress);
 
-    match (&table, &batches.job.output) {
-        (Some((to, separator)), _) => batches
+    match &table {
+        Some((to, separator)) => batches
             .job
             .write(to, |out| write(&sheet, &encoding.target, &answers, *separator, out))?,
-        (None, Some((to, _))) if !is_whole => {
-            let warning =
-                format!("{} was not written, since some rows have no answer", to.path().display());
-            batches.job.context.console.warn(warning);
-        }
-        _ => batches.save()?,
+        None if is_whole => batches.save()?,
+        None => {}
     }
-    batches.job.finish()?;
-    if is_whole { Ok(()) } else { Err(Exit::Reported.into()) }
+    if is_whole { batches.job.finish() } else { batches.job.fail() }
 }
 
 fn outcome(batches: &mut Batches, encoding: &TableEncoding, outputs: &[Tensor]) -> Result<Outcome> {
@@ -158,13 +153,13 @@ fn write(
     let mut writer = csv::WriterBuilder::new().delimiter(separator).from_writer(out);
     let mut added = Vec::from_iter(target.columns().iter().map(|it| format!("predicted_{it}")));
     added.extend(target.scales().is_empty().then(|| "probability".into()));
-    writer.write_record(sheet.names.iter().chain(&added).map(|it| inert(it).into_owned()))?;
+    writer.write_record(sheet.names.iter().chain(&added).map(|it| inert(it, separator)))?;
     let mark = if sheet.has_decimal_commas() { "," } else { "." };
     for (row, (class, numbers)) in answers.iter().enumerate() {
         let texts = (0..sheet.names.len())
             .map(|it| sheet.cell(row, it))
             .chain(class.as_deref())
-            .map(|it| inert(it).into_owned());
+            .map(|it| inert(it, separator));
         let cells = texts
             .chain(numbers.iter().map(|it| it.to_string().replace('.', mark)))
             .chain(std::iter::repeat(String::new()));

@@ -1,15 +1,12 @@
 //! Answers for texts: an embedding, a class, or a class for each token.
 
-use std::path::PathBuf;
-
 use anyhow::{Context as _, Result, anyhow, ensure};
-use clap::ArgGroup;
 use console::{Alignment, measure_text_width, pad_str};
 use serde::Serialize;
 
-use super::images::Guess;
+use super::guess::Guess;
 use super::job::Job;
-use crate::commands::exit::{Exit, usage};
+use crate::commands::exit::usage;
 use crate::data::read_text;
 use crate::data::tokens::{Tokenizer, Tokens, padded};
 use crate::infer::{ClassScores, Prediction, lanes, outputs};
@@ -25,27 +22,6 @@ const BATCH_TOKENS: usize = 512;
 /// On a terminal.
 const TEXT_COLUMN: usize = 40;
 const SHOWN_VALUES: usize = 3;
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Reading text")]
-#[command(group(ArgGroup::new("given").args(["text", "lines"]).conflicts_with_all(["images", "files_from", "dataset", "tensors"])))]
-pub struct Texts {
-    /// Embed or classify this text; give it once for each
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    text: Vec<String>,
-
-    /// The same for each line of FILE, or of standard input for -
-    #[arg(long, value_name = "FILE")]
-    pub lines: Option<PathBuf>,
-
-    /// Pair each text with this one, which goes first, as a reranker takes them
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "given")]
-    query: Option<String>,
-
-    /// Cut a text that is longer than the model takes, in place of refusing it
-    #[arg(long, requires = "given")]
-    truncate: bool,
-}
 
 #[derive(Serialize)]
 struct Answer<'a> {
@@ -69,12 +45,6 @@ struct Tag {
     token: String,
     #[serde(flatten)]
     guess: Guess,
-}
-
-impl Texts {
-    pub fn are_given(&self) -> bool {
-        !self.text.is_empty() || self.lines.is_some()
-    }
 }
 
 struct Reader<'a> {
@@ -156,18 +126,13 @@ pub fn run(job: Job) -> Result<()> {
             .console
             .warn(format!("{texts} cut to the {} tokens that {name} takes", language.context));
     }
-    match &job.output {
-        Some(_) if is_whole => job.save(&[outputs::stack(&kept)?])?,
-        Some((output, _)) => {
-            let path = output.path().display();
-            job.context
-                .console
-                .warn(format!("{path} was not written, since its rows would not match the inputs"));
-        }
-        None => {}
+    if !is_whole {
+        return job.fail();
     }
-    job.finish()?;
-    if is_whole { Ok(()) } else { Err(Exit::Reported.into()) }
+    if job.output.is_some() {
+        job.save(&[outputs::stack(&kept)?])?;
+    }
+    job.finish()
 }
 
 /// Each length and batch size needs a plan, so they come from a short list: four for each doubling.

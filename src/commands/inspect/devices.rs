@@ -41,9 +41,5 @@ pub fn run(args: &Args) -> Result<()> {
         }));
     }
     lines.extend(problem.as_ref().map(|it| format!("cuda: none: {it}")));
-    let printed = context
-        .results
-        .json(&context.console, json!({"devices": devices, "cuda_problem": problem}));
-    context.finish().and(printed)?;
-    context.results.text(&lines.join("\n"))
+    context.conclude(json!({"devices": devices, "cuda_problem": problem}), &lines.join("\n"))
 }

@@ -7,7 +7,8 @@ use serde_json::json;
 
 use super::Args;
 use crate::commands::context::Context;
-use crate::commands::workload::{Purpose, Sizing, Subject};
+use crate::commands::sizing::Sizing;
+use crate::commands::workload::{Purpose, Subject};
 use crate::report::Console;
 use crate::runtime::{Device, Runner};
 use crate::train::Rehearsal;
@@ -31,7 +32,5 @@ pub fn run(path: &Path, args: &Args) -> Result<()> {
     planned.context(name)?;
     let listing = session.listing.take().unwrap_or_default();
     let document = json!({"kernels": listing.names(), "source": listing.source()});
-    let printed = context.results.json(&context.console, document);
-    context.finish().and(printed)?;
-    context.results.text(listing.source().trim_end())
+    context.conclude(document, listing.source().trim_end())
 }

@@ -1,12 +1,14 @@
 //! `shrew inspect`. Each view gives text, and fields to add to the summary's JSON.
 
+mod counts;
 mod devices;
 mod diff;
+mod document;
+mod facts;
 mod graph;
 mod groups;
 mod kernels;
 mod spectrum;
-mod summary;
 mod values;
 
 use std::path::{Path, PathBuf};
@@ -21,11 +23,14 @@ use super::names;
 use crate::formats::destination::Destination;
 use crate::runtime::Device;
 
-/// Show what a model file holds
+/// Show what a model file holds.
+///
+/// With no flag it reads only headers, so the size of the file does not matter. Tensors that differ
+/// only in a layer's number share a line.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A model file or folder, a .sw program, a built-in network, or - for standard input
+    /// A file, a folder, hf:OWNER/NAME, a built-in network, or -
     #[arg(required_unless_present = "devices")]
     model: Option<PathBuf>,
 
@@ -33,7 +38,9 @@ pub struct Args {
     #[arg(long)]
     graph: bool,
 
-    /// Give each tensor's range, mean, deviation, zeros, NaNs, infinities and histogram
+    /// Give each tensor's range, moments and histogram.
+    ///
+    /// Zeros, NaNs and infinities are counted too.
     #[arg(long)]
     stats: bool,
 
@@ -41,27 +48,33 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     tensor: Option<String>,
 
-    /// Show a weight's singular values and its effective rank
+    /// Show a weight's singular values and its rank
     #[arg(long, value_name = "NAME")]
     spectrum: Option<String>,
 
-    /// Save the spectrum as the tensors u, s and vt, in safetensors or npz
+    /// Save the spectrum as the tensors u, s and vt.
+    ///
+    /// The file is safetensors or npz.
     #[arg(short, long, value_name = "FILE", requires = "spectrum")]
     output: Option<PathBuf>,
 
-    /// Compare with another model, and exit with status 3 if they differ
+    /// Compare with another model.
+    ///
+    /// The status is 3 if they differ.
     #[arg(long, value_name = "OTHER")]
     diff: Option<PathBuf>,
 
-    /// How far an element may differ from the other's
+    /// How far an element may differ
     #[arg(long, value_name = "X", value_parser = not_negative, default_value_t = 0.0, requires = "diff")]
     tolerance: f64,
 
-    /// List and compare only the tensors that match, each on a line of its own
+    /// List and compare only the tensors that match.
+    ///
+    /// Each gets a line of its own.
     #[arg(long, value_name = "GLOB", conflicts_with = "graph")]
     only: Vec<String>,
 
-    /// Print the CUDA source of the kernels that run the model
+    /// Print the CUDA source that runs the model
     #[arg(long, conflicts_with_all = ["devices", "graph", "stats", "tensor", "spectrum", "diff", "only"])]
     kernels: bool,
 
@@ -119,9 +132,8 @@ pub fn run(args: &Args) -> Result<()> {
     let width = context.results.width();
 
     let chosen = names::matching(&file.model, "--only", &args.only).context(name.clone())?;
-    let (mut document, facts) =
-        (summary::document(&file, &chosen), summary::facts(&name, &file, width));
-    summary::warn(&file.model, &mut context.console);
+    let (mut document, facts) = (document::of(&file, &chosen), facts::text(&name, &file, width));
+    facts::warn(&file.model, &mut context.console);
     file.model.entries.retain(|name, _| chosen.contains(name));
     let (model, mut texts, mut holds) = (&file.model, Vec::new(), true);
     if args.graph {
@@ -152,9 +164,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     texts.retain(|it| !it.is_empty());
 
-    let printed = context.results.json(&context.console, document);
-    let printed =
-        context.finish().and(printed).and_then(|()| context.results.text(&texts.join("\n\n")));
+    let printed = context.conclude(document, &texts.join("\n\n"));
     match &args.diff {
         Some(other) if !holds => {
             Err(Exit::Check(format!("{name} and {} differ", input::name_of(other))).into())

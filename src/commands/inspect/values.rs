@@ -3,7 +3,7 @@
 use anyhow::{Context as _, Result};
 use serde_json::{Value, json};
 
-use super::{groups, summary};
+use super::{document, groups};
 use crate::commands::context::Context;
 use crate::commands::names;
 use crate::model::{Entry, Statistics, Stored};
@@ -79,7 +79,7 @@ pub fn tensor(
     width: Option<usize>,
 ) -> Result<String> {
     let entry = names::find(model, name)?;
-    let mut json = summary::tensor(name, entry);
+    let mut json = document::tensor(name, entry);
     let heading = format!(
         "{}: {} {}{}",
         printable(name),

@@ -1,46 +1,52 @@
 //! `shrew profile`: where a model's time and memory go.
 
+mod runs;
 mod tables;
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result};
+use runs::{Measured, Phase, inference, training, writing};
 use serde::Serialize;
 use serde_json::json;
 
 use super::context::Context;
 use super::exit::usage;
 use super::flags::{self, Machine, Reporting, Weights};
-use super::workload::{InputSummary, Purpose, Sizing, Subject, Workload};
+use super::sizing::Sizing;
+use super::workload::{InputSummary, Purpose, Subject};
 use crate::formats::destination::Destination;
-use crate::infer::Decoder;
 use crate::measure::memory;
-use crate::measure::phases::Phases;
-use crate::measure::profile::{Profile, Step};
+use crate::measure::profile::Step;
 use crate::measure::roofline::{Bound, Roofline};
-use crate::measure::timing::{Budget, ms};
-use crate::model::Model;
+use crate::measure::timing::Budget;
 use crate::report::{Spinner, Stream, page, trace};
-use crate::runtime::{Runner, Session};
-use crate::train::Rehearsal;
 
 const TIME: Duration = Duration::from_secs(1);
 const MIN_RUNS: usize = 5;
 const MAX_RUNS: usize = 1000;
 
-/// Show where a model's time and memory go
+/// Show where a model's time and memory go.
+///
+/// Runs the model for about a second, on made-up inputs unless --input gives them. The tables give
+/// each operator's and each slow node's time, arithmetic and bytes, and say whether this machine's
+/// arithmetic or its memory bounds it. A .sw program or a built-in network gets fresh weights.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A model file, a .sw program, a built-in network, or - for standard input
+    /// A file, a folder, hf:OWNER/NAME, a built-in network, or -
     model: PathBuf,
 
-    /// Profile a training step: forward, backward and the optimizer
+    /// Profile a step of training.
+    ///
+    /// That is the forward pass, the gradients and the optimizer.
     #[arg(long)]
     train: bool,
 
-    /// Of a language model, show only the reading of a prompt, or the writing of one token after it
+    /// Show one phase of a language model.
+    ///
+    /// One is the reading of a prompt, and the other the writing of one token after it.
     #[arg(long, value_enum, conflicts_with_all = ["train", "shapes", "dims", "tensors"])]
     phase: Option<Phase>,
 
@@ -48,7 +54,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 15, value_parser = flags::count)]
     top: usize,
 
-    /// How many runs to time [default: about a second's worth, and at least 5]
+    /// How many runs to time [default: a second's worth]
     #[arg(long, value_name = "N", value_parser = flags::count)]
     runs: Option<usize>,
 
@@ -56,7 +62,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
 
-    /// Write a page with a timeline, a roofline plot and a sortable table
+    /// Write a page with a timeline and a roofline plot
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 
@@ -78,13 +84,6 @@ Examples:
   shrew profile model.onnx
   shrew profile model.onnx --dim batch=8 --html profile.html
   shrew profile cnn --train";
-
-#[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-enum Phase {
-    Prompt,
-    Decoding,
-}
 
 /// With both phases, the prompt's is the main summary.
 #[derive(Serialize)]
@@ -129,19 +128,12 @@ struct Operation<'a> {
     bound: Bound,
 }
 
-struct Measured {
-    profile: Profile,
-    plan_ms: f64,
-    training: Option<String>,
-    phase: Option<Phase>,
-}
-
 pub fn run(args: &Args) -> Result<()> {
     let subject = Subject::open(&args.model, &args.weights, &args.reporting)?;
     let files = [args.sizing.feed.files(), subject.files.clone()].concat();
     let inputs: Vec<&Path> = files.iter().map(PathBuf::as_path).collect();
     let [trace_file, html_file] = args.destinations(&inputs)?;
-    args.sizing.check(std::slice::from_ref(&subject))?;
+    args.sizing.check(&[subject.outline()])?;
     let mut context =
         Context::open(&args.machine, subject.device(), &args.reporting, &inputs, &[])?;
     if trace_file.iter().chain(&html_file).any(Destination::is_stdout) {
@@ -208,69 +200,15 @@ pub fn run(args: &Args) -> Result<()> {
         let data = json!({"summary": summary, "facts": facts, "events": profile.events});
         context.saver().save(file, |out| page::write(data, out))?;
     }
-    let printed = context
-        .results
-        .json(&context.console, Document { main: summary, decoding: summaries.get(1) });
-    context.finish().and(printed)?;
     let texts = summaries.iter().zip(&measured).map(|(summary, it)| {
         tables::render(summary, &it.profile, args.top, context.results.width())
     });
-    context.results.text(&Vec::from_iter(texts).join("\n\n"))?;
+    let text = Vec::from_iter(texts).join("\n\n");
+    context.conclude(Document { main: summary, decoding: summaries.get(1) }, &text)?;
     for file in trace_file.iter().chain(&html_file).filter(|it| !it.is_stdout()) {
         context.console.note(&format!("Wrote {}", file.path().display()));
     }
     Ok(())
-}
-
-fn inference(workload: &Workload, session: &mut Session, budget: Budget) -> Result<Measured> {
-    let (model, graph) = (&workload.model, workload.model.graph()?);
-    let mut runner = Runner::new(graph, &model.tensors, workload.seed)?;
-    let mut run = |session: &mut Session| {
-        runner.run(session, &workload.inputs).map(drop).map_err(|error| workload.advise(error))
-    };
-    run(session)?;
-    let plan_ms = ms(session.planning);
-    Ok(Measured {
-        profile: Profile::record(graph, session, budget, run)?,
-        plan_ms,
-        training: None,
-        phase: None,
-    })
-}
-
-/// Both phases, unless `only` one is wanted.
-fn writing(
-    (model, phases): (&Model, &Phases),
-    only: Option<Phase>,
-    session: &mut Session,
-    budget: Budget,
-) -> Result<Vec<Measured>> {
-    let mut decoder = Decoder::new(&phases.stepwise, model)?;
-    phases.read(&mut decoder, session)?;
-    let plan_ms = ms(session.planning);
-    let wanted = [Phase::Prompt, Phase::Decoding]
-        .into_iter()
-        .filter(|&it| only.is_none_or(|only| it == only));
-    let measured = wanted.map(|phase| {
-        let profile =
-            Profile::record(&phases.stepwise.graph, session, budget, |session| match phase {
-                Phase::Prompt => phases.read(&mut decoder, session),
-                Phase::Decoding => phases.write(1, &mut decoder, session),
-            })?;
-        Ok(Measured { profile, plan_ms, training: None, phase: Some(phase) })
-    });
-    measured.collect()
-}
-
-fn training(workload: &Workload, session: &mut Session, budget: Budget) -> Result<Measured> {
-    let start = Instant::now();
-    let step = Rehearsal::compile(&workload.model, &workload.inputs, session)
-        .map_err(|error| anyhow!("cannot train it: {error:#}; profile it without --train"))?;
-    let plan_ms = ms(start.elapsed());
-    let run = |session: &mut Session| step.run(session).map_err(|error| workload.advise(error));
-    let mut profile = Profile::record(workload.model.graph()?, session, budget, run)?;
-    profile.mark_gradients();
-    Ok(Measured { profile, plan_ms, training: Some(step.description), phase: None })
 }
 
 impl Args {

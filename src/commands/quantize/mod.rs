@@ -28,27 +28,36 @@ use crate::report::{Console, Progress};
 use crate::runtime::Device;
 use crate::runtime::graph::Graph;
 
-/// Make a model smaller and faster, and measure what that costs
+/// Make a model smaller and faster, and measure what that costs.
+///
+/// It writes the small model, loads it back, runs it beside the original, and shows what was gained
+/// and lost. With no MODEL it filters standard input to standard output, as gzip does; if nothing
+/// is piped in, it takes the only model in this folder.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 #[command(group(ArgGroup::new("family").args(["int8", "int4", "scheme"])))]
 #[command(group(ArgGroup::new("granularity").args(["block_size", "per_channel", "per_tensor"])))]
 pub struct Args {
-    /// A model file or folder, hf:OWNER/NAME, or - [default: standard input, or the only model in this folder]
+    /// A file, a folder, hf:OWNER/NAME, or - [default: the only one here]
     model: Option<PathBuf>,
 
-    /// The file to write, or - for standard output [default: MODEL with the scheme in its name]
+    /// The file to write [default: named after MODEL]
+    ///
+    /// - stands for standard output.
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
 
-    /// The format to write [default: the extension's, else the input's, else safetensors]
-    #[arg(long, value_name = "FORMAT")]
+    /// safetensors, onnx, hurray or gguf.
+    ///
+    /// The default is the extension's format, else the input's, else safetensors.
+    #[arg(long, value_name = "FORMAT", value_parser = FormatName::of_whole_models())]
+    #[arg(hide_possible_values = true)]
     to: Option<FormatName>,
 
     #[command(flatten)]
     weights: Weights,
 
-    /// Bytes with a scale for each channel [default]
+    /// Bytes, with a scale for each channel [default]
     #[arg(long, help_heading = SCHEME)]
     int8: bool,
 
@@ -57,10 +66,13 @@ pub struct Args {
     int4: bool,
 
     /// int8, int4, nf4, mxfp4, mxfp6 or mxfp8
-    #[arg(long, value_name = "NAME", value_parser = family, help_heading = SCHEME)]
+    #[arg(long, value_name = "NAME", help_heading = SCHEME, hide_possible_values = true)]
+    #[arg(value_parser = flags::one_of(Family::ALL.map(Family::name), Family::ALL), ignore_case = true)]
     scheme: Option<Family>,
 
-    /// Give a scale to each block of this many weights: a power of two from 16 to 2048
+    /// Give a scale to each block of this many weights.
+    ///
+    /// It is a power of two from 16 to 2048.
     #[arg(long, value_name = "N", value_parser = block_size, help_heading = SCHEME)]
     block_size: Option<usize>,
 
@@ -76,20 +88,31 @@ pub struct Args {
     #[arg(long, help_heading = SCHEME)]
     asymmetric: bool,
 
-    /// Which layers' inputs get static scales, for int8 with calibration
+    /// auto, static or dynamic scales.
+    ///
+    /// It says which layers' inputs get static scales, for int8 with calibration. auto gives them
+    /// to convolutions, static to matrix products too, and dynamic to none.
     #[arg(long, value_enum, default_value_t, help_heading = SCHEME)]
+    #[arg(value_name = "KIND", hide_possible_values = true)]
     activations: ActivationsName,
 
-    /// Leave the tensors that match, or that a matching node reads, as they are
+    /// Leave the tensors that match as they are.
+    ///
+    /// So are those that a matching node reads. It may be repeated.
     #[arg(long, value_name = "GLOB", help_heading = SCHEME)]
     keep: Vec<String>,
 
-    /// The share by which calibration may grow the weights, to give 8 bits to those that matter most
-    /// [default: 0.08, or 0.05 for a language model]
+    /// The share of growth allowed for 8-bit layers.
+    ///
+    /// Calibration spends it on the layers that matter most. The default is 0.08, or 0.05 for a
+    /// language model.
     #[arg(long, value_name = "X", value_parser = flags::fraction, help_heading = SCHEME)]
     budget: Option<f64>,
 
-    /// Raise layers to more bits until top-1 agreement, or else the cosine, reaches X; or write nothing
+    /// Add bits until the answers agree this much.
+    ///
+    /// It bounds top-1 agreement, or else the cosine, and needs real data. If it cannot be reached,
+    /// nothing is written and the status is 3.
     #[arg(long, value_name = "X", value_parser = flags::share, help_heading = SCHEME)]
     min_agreement: Option<f64>,
 
@@ -108,9 +131,9 @@ const SCHEME: &str = "Scheme";
 const EXAMPLES: &str = "\
 Examples:
   shrew quantize --int4 mnist.safetensors
-  shrew quantize --int8 resnet18.onnx --calibrate photos/ --min-agreement 0.98 -o small.onnx
-  shrew quantize --int4 hf:HuggingFaceTB/SmolLM2-135M-Instruct --calibrate notes.txt -o smol.gguf
-  shrew train --dataset mnist -o - | shrew quantize --int4 | shrew infer - --dataset mnist";
+  shrew quantize --int8 resnet18.onnx --calibrate photos/ -o small.onnx
+  shrew quantize --int4 hf:HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf
+  shrew train --dataset mnist -o - | shrew quantize --int4 > small.safetensors";
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
 enum ActivationsName {
@@ -121,11 +144,6 @@ enum ActivationsName {
     Static,
     /// None: each row or image finds its own as it runs
     Dynamic,
-}
-
-fn family(text: &str) -> Result<Family, String> {
-    let found = Family::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(text));
-    found.ok_or_else(|| format!("it must be one of {}", Family::ALL.map(Family::name).join(", ")))
 }
 
 fn block_size(text: &str) -> Result<usize, String> {
