@@ -13,6 +13,8 @@ use crate::runtime::tensor::mapping;
 
 /// Deflate shrinks nothing further.
 const MAX_RATIO: u64 = 1032;
+/// Reading a mapped byte may bring in the pages this far around it.
+const NEARBY_BYTES: u64 = 2 << 20;
 
 #[derive(Clone)]
 pub struct Archive {
@@ -47,10 +49,18 @@ impl Archive {
     pub fn head(&self, name: &str, count: usize) -> Result<Vec<u8>> {
         let (mut zip, mut head) = (self.zip.clone(), Vec::new());
         let member = zip.by_name(name).ok().with_context(cut_short)?;
+        let start = member.header_start();
         member.take(count as u64).read_to_end(&mut head).ok().with_context(cut_short)?;
-        // The pages around each head would add up.
-        mapping::release(&self.file);
+        self.release(start, count as u64);
         Ok(head)
+    }
+
+    /// Gives back the pages around what was read of a member, which would add up.
+    fn release(&self, start: u64, count: u64) {
+        let end = start.saturating_add(count).saturating_add(NEARBY_BYTES);
+        let [start, end] = [start.saturating_sub(NEARBY_BYTES), end]
+            .map(|it| it.min(self.file.len() as u64) as usize);
+        mapping::release(&self.file[start..end]);
     }
 
     /// A whole member, checked against its checksum.
@@ -86,12 +96,13 @@ impl Archive {
             ensure!(checksum.sum() == member.crc32(), "{name} fails its checksum: {}", cut_short());
             return Ok(self.file.slice_ref(bytes));
         }
+        let (start, stored_bytes) = (member.header_start(), member.compressed_size());
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(size_bytes + 1).context("it does not fit in memory")?;
         // Asking for a byte too many reaches the end, where the checksum is compared.
         let found = member.take(size_bytes as u64 + 1).read_to_end(&mut bytes).ok();
         ensure!(found == Some(size_bytes), cut_short());
-        mapping::release(&self.file);
+        self.release(start, stored_bytes);
         Ok(bytes.into())
     }
 }

@@ -81,13 +81,14 @@ fn entry(
     let length = head.len();
     let header = Header::read(&mut head)?;
     let (start, shape) = (length - head.len(), header.shape.clone());
+    let found = size_bytes.checked_sub(start).context(DAMAGED)?;
     let code = match header.code() {
         Ok(code) => code,
         Err(reason) => return Ok(Entry::refused(header.descr, &shape, reason.to_string())),
     };
     let entry =
         Entry::new(code, &shape, move || Ok(header.codes(code, read()?.slice(start..))?.into()))?;
-    let (expected, found) = (entry.file_bytes, size_bytes.saturating_sub(start));
+    let expected = entry.file_bytes;
     ensure!(expected == found, "{DAMAGED}: {entry:?} takes {expected} bytes, but has {found}");
     Ok(entry)
 }
@@ -207,6 +208,12 @@ mod tests {
     fn big_endian_columns_are_read_as_rows() {
         let expected = Tensor::new(&[2, 3], vec![1_i16, 2, 3, 4, 5, 256]);
         assert_eq!(read(file(COLUMNS, &DATA)).unwrap(), expected);
+    }
+
+    #[test]
+    fn an_archive_cannot_claim_less_than_a_header() {
+        let head = file(&COLUMNS.replace("2, 3", "0, 3"), &[]);
+        assert!(entry(&head, 5, || Ok(Bytes::new())).unwrap_err().to_string().contains("damaged"));
     }
 
     #[test]

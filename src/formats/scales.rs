@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use crate::model::{Code, Encoded, Encoding, Entries, Entry, ScaleTensor, Scaling, Scheme, Stored};
-use crate::runtime::tensor::DType;
+use crate::runtime::tensor::{DType, element_count};
 
 /// The end of a weight's name, and of its scales'. All multiply, `_scale_inv` too.
 const ENDINGS: [[&str; 2]; 4] =
@@ -64,7 +64,7 @@ pub fn weights_alone(mut entries: Entries) -> Stored {
         };
         let scales = &entries[&own];
         let entry = scheme(&codes.shape, &scales.shape)
-            .filter(|_| scales.dtype.is_float())
+            .filter(|_| scales.dtype.is_float() && scales.encoding.scaling.is_none())
             .and_then(|scheme| {
                 let scaling =
                     Some(Scaling { scheme, scale: scales.encoding.code, has_zero_points: false });
@@ -85,7 +85,7 @@ pub fn weights_alone(mut entries: Entries) -> Stored {
 
 /// The one by which scales of shape `grid` cover a tensor of `shape`.
 fn scheme(shape: &[usize], grid: &[usize]) -> Option<Scheme> {
-    let count: usize = grid.iter().product();
+    let count = element_count(grid).ok()?;
     if count == 1 {
         return Some(Scheme::Tensor);
     }

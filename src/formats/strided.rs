@@ -1,10 +1,10 @@
 //! Moves codes between row-major order and any order in which an element's place is a sum of one
 //! term for each axis: strided, column-major, tiled or interleaved.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use bytes::Bytes;
 
-use crate::model::{Code, copy_bits};
+use crate::model::{Code, copy_bits, zeroed};
 use crate::runtime::tensor::{Layout, mapping};
 
 /// This many elements of a row are moved at a time, so that a transposition stays in the cache.
@@ -12,12 +12,6 @@ const STRIP: usize = 64;
 
 /// The term of an element's place for an axis and its index along it.
 pub type Term<'a> = &'a dyn Fn(usize, usize) -> i64;
-
-pub fn zeroed(size_bytes: usize) -> Result<Vec<u8>> {
-    bytemuck::try_zeroed_vec(size_bytes)
-        .ok()
-        .with_context(|| format!("{size_bytes} bytes of it do not fit in memory"))
-}
 
 /// Calls `visit` with each element's row-major number and its place.
 #[inline(always)]

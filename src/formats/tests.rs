@@ -29,6 +29,8 @@ const CHECKPOINTS: [&[u8]; 2] = [
     include_bytes!("../../tests/fixtures/zip.pt"),
     include_bytes!("../../tests/fixtures/legacy.pt"),
 ];
+/// The three pickles that come before an old checkpoint's own.
+const LEGACY_START: &[u8] = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.K\x01.}.";
 
 pub fn model_in(file: impl Into<Bytes>) -> Result<Stored> {
     let Content::Model(model) = parse(file.into(), None)?.content else {
@@ -209,9 +211,28 @@ fn a_pytorch_checkpoint_gives_its_views_and_lists_what_it_skips() {
 
 #[test]
 fn a_pickle_of_shared_lists_is_refused_before_it_unfolds() {
-    let magic = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.K\x01.}.";
     let doubling = [&b"}"[..], &b"2\x86".repeat(60), b".]."].concat();
-    assert!(model_in([&magic[..], &doubling].concat()).unwrap_err().to_string().contains("unfold"));
+    assert!(
+        model_in([LEGACY_START, &doubling].concat()).unwrap_err().to_string().contains("unfold")
+    );
+}
+
+#[test]
+fn tensors_that_wrap_each_other_are_skipped() {
+    let plain = "ctorch._tensor\n_rebuild_from_type_v2\n";
+    let prefixed = "ctorch._utils._rebuild_torch._tensor\n_rebuild_from_type_v2\n";
+    // The arguments are `a = [prefixed, None, [plain, None, a]]`.
+    let call = format!("{plain}]q\0({prefixed}N({plain}Nh\0leR.].");
+    let model = model_in([LEGACY_START, call.as_bytes()].concat()).unwrap();
+    assert!(model.entries.is_empty() && model.warnings[0].starts_with("skipped"));
+}
+
+#[test]
+fn scales_that_cannot_be_read_are_left_alone() {
+    let codes = Entry::of(Tensor::filled(DType::F8E4M3, &[2, 2], 1.0));
+    let open = Entry::refused("f32", &[crate::model::DYNAMIC; 2], "its size is open");
+    let model = scales::weights_alone([("w".into(), codes), ("w_scale".into(), open)].into());
+    assert_eq!((model.entries.len(), model.warnings.len()), (2, 1));
 }
 
 #[test]
@@ -258,7 +279,8 @@ fn content_decides_the_format_and_errors_name_the_file() {
         format!("{:#}", open(path).unwrap_err())
     });
     assert!(error_of(folder.path()).contains(": it is a folder with no model"));
-    assert!(error_of(&path).contains("net.safetensors: No such file"));
+    let absence = File::open(&path).unwrap_err();
+    assert!(error_of(&path).ends_with(&format!("net.safetensors: {absence}")));
     fs::write(&path, "@model { }\n").unwrap();
     assert_eq!(open(&path).unwrap().format, Format::Program);
 }

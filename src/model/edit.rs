@@ -18,11 +18,12 @@ impl Stored {
             .flat_map(|node| node.outputs.iter().chain(node.subgraphs().flat_map(|it| &it.inputs)));
         let taken: HashSet<&String> =
             inner.chain(self.graph.iter().flat_map(|it| &it.inputs).map(|it| &it.name)).collect();
+        let outputs: HashSet<&String> =
+            self.graph.iter().flat_map(|it| &it.outputs).map(|it| &it.name).collect();
         for (old, entry) in std::mem::take(&mut self.entries) {
             let new = &names[&old];
-            let is_output = self.graph.iter().flat_map(|it| &it.outputs).any(|it| it.name == old);
             ensure!(
-                *new == old || !is_output,
+                *new == old || !outputs.contains(&old),
                 "{old:?} is also an output of the graph, whose name must stay"
             );
             ensure!(*new == old || !new.is_empty(), "{old:?} would be left with no name");

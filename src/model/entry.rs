@@ -18,6 +18,8 @@ use crate::runtime::tensor::{Coded, DType, Packing, Tensor, element_count, mappi
 pub const DYNAMIC: usize = usize::MAX;
 /// A sparse or broadcast tensor is made dense, which a small file could make as large as it liked.
 const MAX_EXPANDED_BYTES: usize = 4 << 30;
+/// A larger one may take this many times what it does in its file.
+const MAX_EXPANSION: usize = 32;
 /// Mapped pages are given back after each write of this size.
 const PIECE_BYTES: usize = 8 << 20;
 
@@ -57,10 +59,23 @@ enum Source {
 pub fn check_expansion(code: Code, shape: &[usize], file_bytes: usize) -> Result<()> {
     let dense_bytes = code.size_bytes(element_count(shape)?);
     ensure!(
-        dense_bytes <= MAX_EXPANDED_BYTES.max(file_bytes.saturating_mul(32)),
-        "as a dense tensor it would take {dense_bytes} bytes; the limit is 4 GiB, or 32 times its size in the file"
+        dense_bytes <= MAX_EXPANDED_BYTES.max(file_bytes.saturating_mul(MAX_EXPANSION)),
+        "as a dense tensor it would take {dense_bytes} bytes; the limit is {} GiB, or {MAX_EXPANSION} times its size in the file",
+        MAX_EXPANDED_BYTES >> 30
     );
     Ok(())
+}
+
+/// Fails where allocating this much would end the process.
+pub fn check_room(size_bytes: usize) -> Result<()> {
+    // An allocation that nothing uses could be optimised away.
+    zeroed(size_bytes).map(|it| drop(std::hint::black_box(it)))
+}
+
+pub fn zeroed(size_bytes: usize) -> Result<Vec<u8>> {
+    bytemuck::try_zeroed_vec(size_bytes)
+        .ok()
+        .with_context(|| format!("{size_bytes} bytes of it do not fit in memory"))
 }
 
 /// Writes bytes that may be mapped, without leaving them in this process's memory.
@@ -233,6 +248,9 @@ impl Entry {
 
     /// Its values, in the type that its encoding decodes to.
     pub fn decoded(&self) -> Result<Tensor> {
+        if self.encoding != self.encoding.dtype().into() {
+            check_room(self.count() * self.encoding.dtype().size_bytes())?;
+        }
         self.encoding.decode(&self.shape, self.encoded()?)
     }
 

@@ -81,6 +81,12 @@ impl Keys {
         self.find(key)?.scalar()?.to_int().try_into().ok()
     }
 
+    /// Those whose value is not the number 0.
+    pub fn not_zero(&self) -> impl Iterator<Item = &str> {
+        let is_zero = |bytes: &Bytes| Value(bytes.clone()).scalar().is_some_and(|it| !it.is_true());
+        self.0.iter().filter(move |it| !is_zero(&it.1)).map(|it| &*it.0)
+    }
+
     pub fn flag(&self, key: &str) -> Option<bool> {
         self.find(key)?.scalar().map(Scalar::is_true)
     }

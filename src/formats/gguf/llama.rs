@@ -13,6 +13,7 @@ use crate::runtime::tensor::{DType, Tensor};
 
 const ARCHITECTURE_KEY: &str = "general.architecture";
 const DIVISORS: &str = "rope_freqs.weight";
+const MAX_HEAD_SIZE: usize = 1 << 16;
 /// Each setting with its key, after the architecture's name.
 const COUNTS: [[&str; 2]; 9] = [
     ["num_hidden_layers", "block_count"],
@@ -84,10 +85,10 @@ pub fn described(keys: &Keys, mut model: Stored) -> Result<Stored> {
     let is_known = |end: &str| {
         OTHER_KEYS.contains(&end) || COUNTS.iter().chain(&NUMBERS).any(|it| it[1] == end)
     };
-    let mut own =
-        keys.0.iter().filter(|it| it.0.strip_prefix(&key("")).is_some_and(|it| !is_known(it)));
-    if let Some((key, _)) = own.find(|it| keys.count(&it.0) != Some(0) || !it.0.contains("expert"))
-    {
+    // A model without experts may still count them.
+    let others = keys.0.iter().map(|it| &*it.0).filter(|it| !it.contains("expert"));
+    let (mut asked, start) = (others.chain(keys.not_zero()), key(""));
+    if let Some(key) = asked.find(|it| it.strip_prefix(&start).is_some_and(|it| !is_known(it))) {
         bail!("its key {key} is not supported");
     }
     let counts = COUNTS
@@ -177,7 +178,10 @@ pub fn adapt(model: &mut Stored) -> Result<Vec<String>> {
     }
 
     let (mut entries, size) = (Entries::new(), number("head_dim")? as usize);
-    ensure!(size > 1, "its heads are too small");
+    ensure!(
+        (2..=MAX_HEAD_SIZE).contains(&size),
+        "its head_dim is {size}, and must be from 2 to {MAX_HEAD_SIZE}"
+    );
     match settings["rope_type"].as_str().unwrap_or_default() {
         kind @ ("linear" | "yarn") => {
             let usual = [

@@ -19,10 +19,9 @@ use keys::Keys;
 pub use llama::check_writable;
 pub use tensors::{BLOCK, holds};
 
-use super::cursor::{Cursor, cut_short, put_counted};
+use super::cursor::{Cursor, put_counted};
 use super::export::some_of;
 use crate::model::Stored;
-use crate::runtime::tensor::MAX_RANK;
 
 pub const MAGIC: &[u8] = b"GGUF";
 const VERSION: u32 = 3;
@@ -44,7 +43,6 @@ pub fn read(bytes: Bytes) -> Result<Stored> {
     let keys = Keys::read(&mut cursor)?;
     let listed = (0..count).map(|_| {
         let (name, mut shape) = (cursor.text::<u64>()?, cursor.list::<u32, u64>(Cursor::read)?);
-        ensure!(shape.len() <= MAX_RANK, cut_short());
         shape.reverse();
         Ok((
             name,

@@ -10,8 +10,7 @@ use hurray_core::{
 use serde_json::json;
 
 use super::{Record, sizes, sparse, tensor};
-use crate::formats::strided::zeroed;
-use crate::model::{Code, Entries, Entry};
+use crate::model::{Code, Entries, Entry, zeroed};
 use crate::runtime::program::Function;
 use crate::runtime::reference::apply;
 use crate::runtime::tensor::{Layout, Tensor};

@@ -6,8 +6,8 @@ use hurray_core::layout::TiledLayout;
 use hurray_core::{BlockPagedLayout, LayoutDescriptor};
 
 use super::{Record, bits, size_bytes, sizes};
-use crate::formats::strided::{self, zeroed};
-use crate::model::{Code, copy_bits};
+use crate::formats::strided;
+use crate::model::{Code, copy_bits, zeroed};
 
 pub const ROW_MAJOR: u8 = 1;
 const COLUMN_MAJOR: u8 = 2;

@@ -6,8 +6,9 @@ use hurray_core::{LayoutDescriptor, validate_colocation};
 
 use super::quantization::{self, Parameters};
 use super::{BOOL, Record, bits, code_of, dense, details, size_bytes, sparse};
-use crate::formats::strided::zeroed;
-use crate::model::{Code, Encoded, Encoding, Entry, Scheme, check_expansion, copy_bits, read_bits};
+use crate::model::{
+    Code, Encoded, Encoding, Entry, Scheme, check_expansion, copy_bits, read_bits, zeroed,
+};
 use crate::runtime::tensor::{DType, Tensor};
 
 pub fn refused(record: &Record, reason: impl Into<String>) -> Entry {
@@ -34,7 +35,15 @@ pub fn interpretable(record: &Record, file_bytes: usize) -> Result<Code> {
         details::layout_name(&record.descriptor.layout) != "private",
         "its layout is private to the program that wrote it"
     );
-    check_expansion(code, &record.shape(), file_bytes).map(|()| code)
+    let shape = record.shape();
+    if let LayoutDescriptor::BlockPaged(_) = record.descriptor.layout {
+        // Each token gets the number of its slot, even if it holds nothing.
+        check_expansion(DType::U64.into(), shape.get(..1).unwrap_or_default(), file_bytes)?;
+    }
+    // Narrow codes take more once they are decoded.
+    let decoded = if record.descriptor.quantization.is_some() { DType::F32 } else { code.dtype() };
+    check_expansion(code, &shape, file_bytes)?;
+    check_expansion(decoded.into(), &shape, file_bytes).map(|()| code)
 }
 
 pub fn entry(record: &Record) -> Result<Entry> {

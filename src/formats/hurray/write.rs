@@ -17,9 +17,9 @@ use super::dense::{self, ROW_MAJOR};
 use super::{BOOL, bits, element_of, metadata, quantization, size_bytes, sparse};
 use crate::formats::cursor::put_counted;
 use crate::formats::description;
-use crate::formats::strided::{scatter, zeroed};
+use crate::formats::strided::scatter;
 use crate::model::{
-    Code, Encoded, Entry, Scheme, Statistics, Stored, copy_bits, read_bits, write_bytes,
+    Code, Encoded, Entry, Scheme, Statistics, Stored, copy_bits, read_bits, write_bytes, zeroed,
 };
 use crate::runtime::tensor::{Layout, Tensor};
 

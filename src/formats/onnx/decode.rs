@@ -88,9 +88,10 @@ fn check_initializer(declared: &TensorProto, tensors: &Entries) -> Result<()> {
 
 fn initializers<'a>(proto: &'a GraphProto, reader: &TensorReader) -> Result<Vec<(&'a str, Entry)>> {
     let dense = proto.initializer.iter().map(|it| (it.name(), reader.entry(it)));
-    let sparse = proto.sparse_initializer.iter().map(|it| {
-        (it.values.as_ref().map_or("", TensorProto::name), reader.sparse(it).map(Entry::of))
-    });
+    let sparse = proto
+        .sparse_initializer
+        .iter()
+        .map(|it| (it.values.as_ref().map_or("", TensorProto::name), reader.sparse(it)));
     dense
         .chain(sparse)
         .map(|(name, tensor)| Ok((name, tensor.with_context(|| format!("tensor {name:?}"))?)))
@@ -135,7 +136,7 @@ fn subgraph(proto: &GraphProto, reader: &TensorReader) -> Result<Subgraph> {
         Ok(Node {
             op_type: "Constant".into(),
             outputs: vec![name.into()],
-            attributes: [("value".into(), Attribute::Tensor(entry.tensor()?))].into(),
+            attributes: [("value".into(), Attribute::Tensor(reader.for_node(&entry)?))].into(),
             ..Node::default()
         })
     });
@@ -182,7 +183,8 @@ fn attribute(proto: &AttributeProto, reader: &TensorReader) -> Result<Attribute>
         }
         AttributeType::Tensor => Attribute::Tensor(reader.dense(proto.t.as_ref().context(EMPTY)?)?),
         AttributeType::SparseTensor => {
-            Attribute::Tensor(reader.sparse(proto.sparse_tensor.as_ref().context(EMPTY)?)?)
+            let entry = reader.sparse(proto.sparse_tensor.as_ref().context(EMPTY)?)?;
+            Attribute::Tensor(reader.for_node(&entry)?)
         }
         AttributeType::Graph => {
             Attribute::Graph(subgraph(proto.g.as_ref().context(EMPTY)?, reader)?)

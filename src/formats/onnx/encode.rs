@@ -1,5 +1,7 @@
 //! From a graph to protobuf bytes.
 
+use std::collections::HashMap;
+
 use prost::Message;
 
 use super::proto::*;
@@ -74,8 +76,9 @@ pub fn node(node: &Node) -> NodeProto {
 }
 
 fn subgraph(graph: &Subgraph) -> GraphProto {
+    let declared = HashMap::<_, _>::from_iter(graph.declared.iter().rev().map(|it| (&it.name, it)));
     let port = |name: &String| {
-        let declared = graph.declared.iter().find(|it| it.name == *name);
+        let declared = declared.get(name).copied();
         declared.map_or(ValueInfoProto { name: Some(name.clone()), r#type: None }, value_info)
     };
     GraphProto {

@@ -473,8 +473,9 @@ pub fn expand(model: &Stored) -> Result<(Stored, Option<Note>)> {
         return Ok((expanded, None));
     };
     graph.change_nodes(|node| {
-        if let Some(bias) = node.outputs.first().and_then(|it| biases.get(it)) {
-            node.inputs[2].clone_from(bias);
+        let bias = node.outputs.first().and_then(|it| biases.get(it));
+        if let Some((input, bias)) = node.inputs.get_mut(2).zip(bias) {
+            input.clone_from(bias);
         }
         let candidates = node.outputs.first().and_then(|it| replacements.get(it));
         match candidates.into_iter().flatten().find(|(old, _)| *old == node) {

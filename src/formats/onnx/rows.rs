@@ -154,7 +154,7 @@ impl Rows {
         Ok(packed.into())
     }
 
-    /// The reverse of [`Self::split`]. The parts must have the shapes that it gives.
+    /// The reverse of [`Self::split`].
     pub fn join(
         &self,
         encoding: Encoding,
@@ -163,6 +163,11 @@ impl Rows {
         let (it, bits) = (self.clone(), self.bits());
         let zeros =
             zeros.filter(|_| encoding.scaling.as_ref().is_some_and(|it| it.has_zero_points));
+        ensure!(
+            codes.codes_bytes() == self.count * self.row_bytes()
+                && zeros.iter().all(|it| it.codes_bytes() == self.count * self.zeros_bytes()),
+            "its parts do not fit it"
+        );
         Entry::new(encoding, &self.shape, move || {
             let codes = it.rearrange(&codes.encoded()?.codes, false);
             let packed = zeros.as_ref().map(Entry::encoded).transpose()?.unwrap_or_default().codes;

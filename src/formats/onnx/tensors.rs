@@ -1,6 +1,6 @@
 //! The many ways in which ONNX stores a tensor's elements.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -10,9 +10,9 @@ use bytes::Bytes;
 use super::proto::{SparseTensorProto, TensorProto};
 use crate::formats::identify::{identify, is_text};
 use crate::formats::read_beside;
-use crate::model::{Code, Entry, check_expansion};
+use crate::model::{Code, Entry, check_expansion, zeroed};
 use crate::runtime::lower::Unsupported;
-use crate::runtime::tensor::{DType, Layout, Scalar, Tensor, element_count};
+use crate::runtime::tensor::{DType, Tensor, element_count};
 
 /// The value of `data_location` for data in another file.
 pub const EXTERNAL: i32 = 1;
@@ -23,11 +23,13 @@ pub struct TensorReader<'a> {
     /// Where external data is, if the model came from a file.
     folder: Option<&'a Path>,
     files: RefCell<BTreeMap<String, Bytes>>,
+    /// The bytes of what [`Self::for_node`] has read: dense, and in the file.
+    in_nodes: Cell<[usize; 2]>,
 }
 
 impl<'a> TensorReader<'a> {
     pub fn new(folder: Option<&'a Path>) -> Self {
-        Self { folder, files: RefCell::default() }
+        Self { folder, ..Self::default() }
     }
 
     /// Those that have been read so far.
@@ -86,31 +88,49 @@ impl<'a> TensorReader<'a> {
         Entry::of_bytes(code, &shape, bytes.into())
     }
 
-    pub fn sparse(&self, proto: &SparseTensorProto) -> Result<Tensor> {
+    /// It is made dense when it is read.
+    pub fn sparse(&self, proto: &SparseTensorProto) -> Result<Entry> {
         let [values, indices] = [&proto.values, &proto.indices]
             .map(|it| self.dense(it.as_ref().context("it is incomplete")?));
         let (values, indices, shape) = (values?, indices?, sizes(&proto.dims)?);
-        let (size, strides) = (
-            values.dtype().size_bytes(),
-            if indices.shape().len() == 2 { Layout::row_major(&shape).strides } else { vec![1] },
-        );
-        let size_bytes = element_count(&shape)? * size;
-        check_expansion(values.dtype().into(), &shape, values.size_bytes())?;
+        let (dtype, count) = (values.dtype(), element_count(&shape)?);
+        let file_bytes = values.size_bytes() + indices.size_bytes();
+        check_expansion(dtype.into(), &shape, file_bytes)?;
+        // An index is either a number for each axis, or one for the flattened tensor.
+        let axes = if indices.shape().len() == 2 { shape.clone() } else { vec![count] };
         ensure!(
-            indices.count() == values.count() * strides.len() && !strides.is_empty(),
+            indices.count() == values.count() * axes.len() && !axes.is_empty(),
             "its indices do not fit its values"
         );
-        let (mut dense, indices) =
-            (vec![0; size_bytes], indices.scalars().map(Scalar::to_int).collect::<Vec<_>>());
-        for (index, value) in indices.chunks(strides.len()).zip(values.bytes().chunks(size)) {
-            let start: i128 =
-                index.iter().zip(&strides).map(|(at, &stride)| at * (stride * size) as i128).sum();
-            let place = usize::try_from(start)
-                .ok()
-                .and_then(|start| dense.get_mut(start..)?.get_mut(..size));
-            place.context("an index is outside the tensor")?.copy_from_slice(value);
-        }
-        Tensor::from_bytes(values.dtype(), &shape, dense.into())
+        let position = |index: &[i64]| {
+            index.iter().zip(&axes).try_fold(0, |outer, (&at, &size)| {
+                Some(outer * size + usize::try_from(at).ok().filter(|&it| it < size)?)
+            })
+        };
+        let positions: Option<Vec<usize>> =
+            indices.to_vec::<i64>().chunks(axes.len()).map(position).collect();
+        let positions = positions.context("an index is outside the tensor")?;
+        let mut entry = Entry::new(dtype, &shape, move || {
+            let size = dtype.size_bytes();
+            let mut dense = zeroed(count * size)?;
+            for (position, value) in positions.iter().zip(values.bytes().chunks(size)) {
+                dense[position * size..][..size].copy_from_slice(value);
+            }
+            Ok(Bytes::from(dense).into())
+        })?;
+        entry.file_bytes = file_bytes;
+        Ok(entry)
+    }
+
+    /// The values of a tensor that a node holds. All those are read at once, so together they
+    /// may stand for only as much as one may.
+    pub fn for_node(&self, entry: &Entry) -> Result<Tensor> {
+        let [dense_bytes, file_bytes] = self.in_nodes.get();
+        let sums = [dense_bytes + entry.codes_bytes(), file_bytes + entry.file_bytes];
+        self.in_nodes.set(sums);
+        check_expansion(DType::U8.into(), &sums[..1], sums[1])
+            .context("with the tensors of the nodes before it")?;
+        entry.tensor()
     }
 
     fn external(&self, proto: &TensorProto, size_bytes: usize) -> Result<Bytes> {

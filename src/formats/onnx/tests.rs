@@ -82,6 +82,44 @@ fn impossible_sizes_are_refused() {
     }
 }
 
+#[test]
+fn a_function_that_passes_on_an_ever_deeper_graph_is_refused() {
+    let call = |attribute| NodeProto {
+        op_type: Some("F".into()),
+        attribute: vec![AttributeProto { name: Some("g".into()), ..attribute }],
+        ..Default::default()
+    };
+    let around = |node| AttributeProto {
+        g: Some(GraphProto { node: vec![node], ..Default::default() }),
+        ..Default::default()
+    };
+    let given = call(AttributeProto { ref_attr_name: Some("g".into()), ..Default::default() });
+    let node = vec![(0..25).fold(given, |inner, _| call(around(inner)))];
+    let function = FunctionProto { name: Some("F".into()), node, ..Default::default() };
+    let mut graph = around(call(around(NodeProto::default()))).g.unwrap();
+    assert!(functions::inline(&mut graph, &[function]).unwrap_err().to_string().contains("deep"));
+}
+
+#[test]
+fn a_sparse_index_must_be_inside_its_axis() {
+    let read = |indices: Tensor| {
+        let proto = |it: Tensor| TensorProto {
+            raw_data: Some(it.bytes()),
+            ..encode::initializer("", it.dtype().into(), it.shape())
+        };
+        let (values, indices) = (Some(proto(Tensor::new(&[1], vec![7_u8]))), Some(proto(indices)));
+        let sparse = SparseTensorProto { values, indices, dims: vec![2, 3] };
+        tensors::TensorReader::default().sparse(&sparse)?.tensor()
+    };
+    assert_eq!(
+        read(Tensor::new(&[1, 2], vec![1_i64, 0])).unwrap().to_vec::<u8>(),
+        [0, 0, 0, 7, 0, 0]
+    );
+    assert_eq!(read(Tensor::new(&[1], vec![2_i64])).unwrap().to_vec::<u8>(), [0, 0, 7, 0, 0, 0]);
+    assert!(read(Tensor::new(&[1, 2], vec![0_i64, 3])).is_err());
+    assert!(read(Tensor::new(&[1, 2], vec![1e300_f64; 2])).is_err());
+}
+
 fn any_graph() -> impl Strategy<Value = Graph> {
     let attribute = prop_oneof![
         any::<i64>().prop_map(Attribute::Int),

@@ -52,7 +52,7 @@ pub fn read_legacy(file: Bytes) -> Result<Stored> {
     let mut next = || Pickle::read(&mut from);
     let [_version, system, pickle, keys] = [next()?, next()?, next()?, next()?];
     let says_big = |&(key, value): &(_, usize)| {
-        system.text(key) == Some("little_endian")
+        system.name(key) == Some("little_endian")
             && matches!(system.objects[value], Object::Bool(false))
     };
     ensure!(!system.pairs(system.root).iter().any(says_big), BIG_ENDIAN);
@@ -62,7 +62,7 @@ pub fn read_legacy(file: Bytes) -> Result<Stored> {
     let mut storages = HashMap::new();
     for &key in keys.items(keys.root) {
         let (&key, &size_bytes) =
-            keys.text(key).and_then(|it| sizes.get_key_value(it)).with_context(cut_short)?;
+            keys.name(key).and_then(|it| sizes.get_key_value(it)).with_context(cut_short)?;
         from.take(8)?;
         storages.insert(key, from.take(size_bytes as u64)?);
     }

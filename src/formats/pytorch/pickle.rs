@@ -7,6 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::formats::cursor::{Cursor, cut_short};
 
 const MAX_OBJECTS: usize = 10_000_000;
+/// A deflated pickle can be a thousand times its file, and fill its lists with one object.
+const MAX_OPCODES: usize = 10 * MAX_OBJECTS;
+/// Of a class, a field or a storage. Any number of objects may share one name.
+const MAX_NAME_BYTES: usize = 512;
 
 /// An object's place in [`Pickle::objects`]. Objects may be shared, and may hold themselves.
 pub type Id = usize;
@@ -52,14 +56,16 @@ impl Pickle {
     /// Leaves `from` after its end.
     pub fn read(from: &mut Cursor) -> Result<Self> {
         let mut machine = Machine::default();
-        loop {
+        for _ in 0..MAX_OPCODES {
             match from.read()? {
                 b'.' => return Ok(Self { root: machine.pop()?, objects: machine.objects }),
                 opcode => machine.step(opcode, from)?,
             }
-            let size = machine.objects.len().max(machine.stack.len() + machine.marks.len());
+            let Machine { objects, stack, marks, memo } = &machine;
+            let size = objects.len().max(stack.len() + marks.len()).max(memo.len());
             ensure!(size <= MAX_OBJECTS, "it holds more than {MAX_OBJECTS} Python objects");
         }
+        bail!("its pickle has more than {MAX_OPCODES} opcodes")
     }
 
     /// Empty if it is not a sequence.
@@ -75,12 +81,11 @@ impl Pickle {
         }
     }
 
-    /// Of a string or a global.
-    pub fn text(&self, id: Id) -> Option<&str> {
-        if let Object::Text(text) | Object::Global(text) = &self.objects[id] {
-            Some(text)
-        } else {
-            None
+    /// A global, or a string that is short enough to be a name.
+    pub fn name(&self, id: Id) -> Option<&str> {
+        match &self.objects[id] {
+            Object::Text(text) | Object::Global(text) if text.len() <= MAX_NAME_BYTES => Some(text),
+            _ => None,
         }
     }
 

@@ -69,8 +69,8 @@ impl<'a> Reference<'a> {
         let first =
             view.first().and_then(|&it| pickle.size(*pickle.items(it).get(1)?)).unwrap_or(0);
         Some(Self {
-            class: pickle.text(class)?,
-            key: pickle.text(key)?,
+            class: pickle.name(class)?,
+            key: pickle.name(key)?,
             count: pickle.size(count)?,
             first,
         })
@@ -99,13 +99,15 @@ pub fn rebuild(
     };
     let (reference, offset, strides, shape) = parse().with_context(cut_short)?;
     let own_type =
-        arguments.get(6).filter(|_| maker.ends_with("v3")).and_then(|&it| pickle.text(it));
+        arguments.get(6).filter(|_| maker.ends_with("v3")).and_then(|&it| pickle.name(it));
     let type_name = own_type.unwrap_or(reference.class);
     let Some(code) = code_named(type_name) else {
         return Ok(Entry::refused(type_name, &shape, "shrew does not know its type"));
     };
-    let flags = arguments.iter().skip(6).flat_map(|&it| pickle.pairs(it));
-    if flags.into_iter().any(|&(_, value)| matches!(pickle.objects[value], Object::Bool(true))) {
+    // There are two flags, in the argument after the hooks or after the type.
+    let mut flags =
+        arguments.iter().skip(6).take(2).flat_map(|&it| pickle.pairs(it).iter().take(2));
+    if flags.any(|&(_, value)| matches!(pickle.objects[value], Object::Bool(true))) {
         return Ok(Entry::refused(
             code.name(),
             &shape,

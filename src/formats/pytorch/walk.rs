@@ -88,8 +88,9 @@ impl Walk<'_> {
     }
 
     fn scalar(&mut self, id: Id) -> Result<Option<Value>> {
-        self.spend(1 + self.pickle.text(id).map_or(0, str::len))?;
-        Ok(Some(match &self.pickle.objects[id] {
+        let object = &self.pickle.objects[id];
+        self.spend(1 + if let Object::Text(text) = object { text.len() } else { 0 })?;
+        Ok(Some(match object {
             Object::None => Value::Null,
             Object::Bool(flag) => json!(flag),
             Object::Int(number) => {
@@ -150,7 +151,7 @@ impl Walk<'_> {
                 };
                 self.visit_call(
                     path,
-                    pickle.text(class).unwrap_or("a call"),
+                    pickle.name(class).unwrap_or("a call"),
                     arguments,
                     state,
                     items,
@@ -183,7 +184,7 @@ impl Walk<'_> {
         let pickle = self.pickle;
         let fields = state.map_or(&[][..], |it| pickle.pairs(it));
         self.spend(fields.len() + items.len())?;
-        let field = |name| fields.iter().find(|it| pickle.text(it.0) == Some(name)).map(|it| it.1);
+        let field = |name| fields.iter().find(|it| pickle.name(it.0) == Some(name)).map(|it| it.1);
         match (
             maker.strip_prefix("torch._utils._rebuild_").unwrap_or(maker),
             pickle.items(arguments),
@@ -206,11 +207,11 @@ impl Walk<'_> {
             ("parameter" | "parameter_with_state", &[tensor, ..]) => self.visit(path, tensor)?,
             // A subclass of `Tensor`, or one with attributes.
             ("torch._tensor._rebuild_from_type_v2", &[inner, _, arguments, ..])
-                if pickle.text(inner).is_some_and(|it| it != maker) =>
+                if pickle.name(inner).is_some_and(|it| !it.ends_with("from_type_v2")) =>
             {
                 self.visit_call(
                     path,
-                    pickle.text(inner).unwrap_or_default(),
+                    pickle.name(inner).unwrap_or_default(),
                     arguments,
                     None,
                     &[],

@@ -13,7 +13,7 @@ pub const MAX_DEPTH: usize = 128;
 /// Counting the items of the lists inside it.
 pub const MAX_LIST_ITEMS: usize = 1024;
 pub const MAX_ROUNDS: usize = 4096;
-/// Expressions evaluated, parameters declared and arguments passed.
+/// Expressions evaluated, types checked, parameters declared and arguments passed.
 pub const MAX_STEPS: usize = 1_000_000;
 pub const MAX_NODES: usize = 100_000;
 /// In all the parameters together.

@@ -30,11 +30,11 @@ pub use builder::Parameter;
 use compiler::Compiler;
 pub use init::Init;
 use module::{Loader, Module};
-use place::Warnings;
+use place::{At, Warnings};
 pub use training::Overruled;
 use value::Value;
 
-use crate::model::{Card, Model, Recipe, Settings};
+use crate::model::{Card, Model, Recipe, Settings, check_room};
 use crate::runtime::Device;
 use crate::runtime::graph::{Dim, Graph, NamedTensor, ValueInfo};
 
@@ -128,6 +128,10 @@ impl Source {
         let training = self.read_recipe(&mut compiler.warnings)?;
         let entry = settings::entry(&self.module)?;
         let (graph, parameters) = compiler.compile(&self.module, entry, input_shapes)?;
+        let sizes = parameters
+            .values()
+            .map(|it| it.dtype.size_bytes() * it.shape.iter().product::<usize>());
+        check_room(sizes.sum()).at(&self.module.start)?;
         let tensors =
             parameters.into_iter().map(|(key, Parameter { dtype, shape, init, role })| {
                 let tensor = init.tensor(dtype, &shape, seed, &key);

@@ -1,6 +1,8 @@
 //! The `key: value` pairs of a call, a parameter or a block of settings. A key that nothing asks
 //! for is an error, so a misspelt one never falls back to a default.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, bail, ensure};
 
 use super::place::{At, Place, suggestion};
@@ -75,11 +77,11 @@ impl Options {
 
     /// All that have not been asked for.
     pub fn take_rest<U>(&mut self, convert: fn(&Value) -> Result<U>) -> Result<Vec<(String, U)>> {
-        let mut rest: Vec<(String, U)> = Vec::new();
+        let (mut rest, mut seen) = (Vec::new(), HashSet::new());
         for (Name { text, place }, value) in
             self.given.extract_if(.., |(name, _)| !self.asked.contains(&&*name.text))
         {
-            if rest.iter().any(|it| it.0 == *text) {
+            if !seen.insert(text.clone()) {
                 return Err(place.error(format_args!("`{text}` is given twice")));
             }
             rest.push((

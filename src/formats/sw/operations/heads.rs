@@ -39,7 +39,7 @@ fn attention(site: &mut Site) -> Result<Value> {
     let window = site.options.get::<Value>("window")?.filter(|it| *it != Value::Null);
     let counts = [
         ("q_num_heads", heads),
-        ("kv_num_heads", narrow * heads / width),
+        ("kv_num_heads", narrow / (width / heads)),
         ("is_causal", usize::from(is_causal)),
     ];
     let mut attributes = Vec::from(counts.map(|(name, it)| (name, Attribute::Int(it as i64))));

@@ -1,5 +1,7 @@
 //! The rules for graphs, their statements and types.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 
 use super::Parser;
@@ -15,12 +17,13 @@ impl Parser<'_> {
         let inputs =
             if self.sees("(") { self.separated(["(", ")"], Self::formal)? } else { vec![] };
         let returns = self.after("->", Self::declared_type)?;
-        let (formals, mut outputs) = (inputs.len(), 0);
+        let formals = inputs.iter().enumerate().rev().map(|(at, it)| (it.name.text.clone(), at));
+        let (mut formals, mut outputs) = (HashMap::from_iter(formals), 0);
         let mut graph = GraphDefinition { name, inputs, returns, statements: vec![] };
         self.braced(|p| {
             let statements = &mut graph.statements;
             match p.one_of(&["input", "param", "node", "output", "@assert", "@check"])? {
-                "input" => p.input(&mut graph.inputs, formals)?,
+                "input" => p.input(&mut graph.inputs, &mut formals)?,
                 "param" => statements.push(p.param()?),
                 "node" => statements.push(p.node()?),
                 "output" => {
@@ -53,15 +56,19 @@ impl Parser<'_> {
         })
     }
 
-    /// The first `formals` of `inputs` are from the header, and each may be declared once more.
-    fn input(&mut self, inputs: &mut Vec<Input>, formals: usize) -> Result<()> {
+    /// `formals` has the places of those `inputs` from the header that may be declared once more.
+    fn input(
+        &mut self,
+        inputs: &mut Vec<Input>,
+        formals: &mut HashMap<String, usize>,
+    ) -> Result<()> {
         let input = self.formal()?;
-        match inputs[..formals].iter_mut().find(|formal| formal.name.text == input.name.text) {
-            Some(formal) if formal.in_header.is_none() => {
+        match formals.remove(&input.name.text).map(|at| &mut inputs[at]) {
+            Some(formal) => {
                 formal.in_header = Some(std::mem::replace(&mut formal.declared, input.declared));
                 formal.optional |= input.optional;
             }
-            _ => inputs.push(input),
+            None => inputs.push(input),
         }
         self.expect(";")
     }

@@ -128,3 +128,10 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_widest_attention_counts_its_heads() {
+    let text = graph("1, 1, 2 ** 36", "output attention(x, x, x, n_heads: 2 ** 35);");
+    let node = model(&text).graph.unwrap().nodes.remove(0);
+    assert_eq!(node.attributes["kv_num_heads"], crate::runtime::graph::Attribute::Int(1 << 35));
+}
