@@ -8,7 +8,7 @@ use crate::formats::cursor::{Cursor, cut_short};
 
 const MAX_OBJECTS: usize = 10_000_000;
 /// A deflated pickle can be a thousand times its file, and fill its lists with one object.
-const MAX_OPCODES: usize = 10 * MAX_OBJECTS;
+const MAX_OPCODES: usize = 5 * MAX_OBJECTS;
 /// Of a class, a field or a storage. Any number of objects may share one name.
 const MAX_NAME_BYTES: usize = 512;
 

@@ -31,6 +31,7 @@ impl Compiler {
                 }
                 Statement::Node { name, declared, op, stops_gradient } => {
                     let mut value = self.evaluate_as(frame, name, op)?;
+                    self.spend(declared.len()).at(&name.place)?;
                     for declared in declared {
                         value = self.conform(frame, name, declared, value).at(&declared.place)?;
                     }

@@ -103,7 +103,6 @@ impl Compiler {
         declared: &Type,
         value: Value,
     ) -> Result<Value> {
-        self.spend(1)?;
         let Some((dtype, axes)) = tensor_type(frame, declared)? else { return Ok(value) };
         let found = match value {
             Value::Tensor(found) => found,
