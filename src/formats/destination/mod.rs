@@ -20,7 +20,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use same_file::Handle;
 use tempfile::NamedTempFile;
 
-use super::{is_standard_stream, map};
+use super::is_standard_stream;
+use crate::runtime::tensor::mapping::map;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overwrite {
@@ -171,7 +172,10 @@ impl Staged<'_> {
         let rename = |new: NamedTempFile| {
             let is_kept = *kind == Kind::File(Overwrite::Refuse) && differs(target, new.path());
             let older_copy = is_kept.then(|| move_aside(target)).transpose()?;
-            new.persist(target).map_err(|failed| failed.error)?;
+            // Unlike `persist`, this can replace a file that is open on Windows.
+            let mut new = new.into_temp_path();
+            fs::rename(&new, target)?;
+            new.disable_cleanup(true);
             anyhow::Ok(older_copy)
         };
         let older_copy =

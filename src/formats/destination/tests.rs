@@ -42,13 +42,13 @@ fn an_existing_file_needs_force() {
 #[test]
 fn a_path_that_cannot_be_a_file_is_refused_before_the_work() {
     let (folder, _) = folder_with(Some("old"));
-    let too_long = "n".repeat(300);
     for (name, expected) in [
         (".", "names a folder"),
         ("new/", "names a folder"),
         ("missing/net.bin", "there is no folder"),
         ("net.bin/net.bin", "there is no folder"),
-        (&too_long, "too long"),
+        #[cfg(unix)]
+        (&"n".repeat(300), "too long"),
     ] {
         let error = refusal(&folder.path().join(name), Overwrite::Allow, &[]);
         assert!(error.contains(expected) && !error.contains(" -o"), "{expected}: {error}");
