@@ -1,38 +1,25 @@
 //! How a whole model lies in a file that knows only tensors and pairs of strings.
 //!
-//! Keys that start with `shrew.` are ours. The others are the card's free-form metadata, kept where
-//! other tools look for it. A tensor whose encoding the file lacks is split into plain ones.
+//! The card is in the [`metadata`], and so are the graph and a listing of the tensors. A tensor whose
+//! encoding the file lacks is split into plain ones.
 
 use std::collections::BTreeMap;
-use std::mem;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
-use super::{GET_IT_AGAIN, card, onnx, scales, tokenizer};
-use crate::model::{
-    Card, Checkpoint, Code, Encoded, Encoding, Entries, Entry, Scaling, Scheme, Stored,
-};
-use crate::runtime::graph::Role;
+use super::metadata::{self, Metadata, StoredRole, TENSORS_KEY};
+use super::{onnx, scales};
+use crate::model::{Checkpoint, Code, Encoded, Encoding, Entries, Entry, Scaling, Scheme, Stored};
 use crate::runtime::tensor::DType;
 
-const FORMAT_VERSION: u32 = 1;
-
-pub const OUR_PREFIX: &str = "shrew.";
 /// Starts the names of tensors that hold a large part of the model other than its weights.
 const RESERVED_PREFIX: &str = "__shrew__.";
-const VERSION_KEY: &str = "shrew.version";
 const GRAPH_KEY: &str = "shrew.graph";
-const CARD_KEY: &str = "shrew.card";
-const TENSORS_KEY: &str = "shrew.tensors";
 const CHECKPOINT_KEY: &str = "shrew.checkpoint";
 const TOKENIZER_TENSOR: &str = "__shrew__.tokenizer";
-/// Holds the same in a file whose tensors all belong to its graph.
-const TOKENIZER_KEY: &str = "shrew.tokenizer";
 const CHECKPOINT_PREFIX: &str = "__shrew__.checkpoint.";
-
-pub type Metadata = BTreeMap<String, String>;
 
 #[derive(Default)]
 pub struct Flat {
@@ -63,44 +50,11 @@ struct Split {
     zero_points: Option<String>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum StoredRole {
-    Constant,
-    Parameter,
-    State,
-}
-
-impl From<Role> for StoredRole {
-    fn from(role: Role) -> Self {
-        match role {
-            Role::Constant => Self::Constant,
-            Role::Parameter => Self::Parameter,
-            Role::State => Self::State,
-        }
-    }
-}
-
-impl From<StoredRole> for Role {
-    fn from(role: StoredRole) -> Self {
-        match role {
-            StoredRole::Constant => Self::Constant,
-            StoredRole::Parameter => Self::Parameter,
-            StoredRole::State => Self::State,
-        }
-    }
-}
-
 /// `holds` tells whether the file can store an entry as it is. Weights that other tools would read
 /// rightly get no keys of ours, and without a graph their roles mean nothing.
 pub fn flatten(model: &Stored, holds: fn(&Entry) -> bool) -> Result<Flat> {
-    let mut card = model.card.clone();
-    let mut flat = Flat { metadata: mem::take(&mut card.metadata), entries: Entries::new() };
-    if let Some(key) = flat.metadata.keys().find(|key| key.starts_with(OUR_PREFIX)) {
-        bail!("the metadata key {key:?} is reserved; rename it");
-    }
-    let (mut listings, mut is_plain) =
-        (BTreeMap::new(), model.graph.is_none() && card == Card::default());
+    let (mut flat, mut listings) = (Flat::default(), BTreeMap::new());
+    let mut is_plain = model.graph.is_none();
     for (name, entry) in &model.entries {
         ensure!(
             !name.starts_with(RESERVED_PREFIX),
@@ -121,13 +75,10 @@ pub fn flatten(model: &Stored, holds: fn(&Entry) -> bool) -> Result<Flat> {
         is_plain &= dtype.is_none() && (encoding.is_none() || scales::is_conventional(entry));
         listings.insert(name, Listing { role: entry.role.into(), dtype, encoding });
     }
-    if !is_plain {
-        flat.metadata.insert(VERSION_KEY.into(), FORMAT_VERSION.to_string());
-        flat.metadata.insert(CARD_KEY.into(), card::to_json(&card).context("the model's card")?);
-        flat.metadata.insert(TENSORS_KEY.into(), serde_json::to_string(&listings)?);
-    }
-    if let Some(file) = card.language.and_then(|it| it.tokenizer) {
-        let bytes = tokenizer::compress(&file).context("the model's tokenizer")?;
+    let (pairs, tokenizer) =
+        metadata::of_card(&model.card, serde_json::to_string(&listings)?, is_plain)?;
+    flat.metadata = pairs;
+    if let Some(bytes) = tokenizer {
         flat.entries
             .insert(TOKENIZER_TENSOR.into(), Entry::of_bytes(DType::U8, &[bytes.len()], bytes)?);
     }
@@ -176,55 +127,22 @@ fn split(name: &str, entry: &Entry, holds: fn(&Entry) -> bool) -> Result<(Option
     ))
 }
 
-/// The card, under our keys, for a file that has its own place for the graph.
-pub fn card_keys(card: &Card) -> Result<Metadata> {
-    let Flat { mut metadata, entries } =
-        flatten(&Stored { card: card.clone(), ..Stored::default() }, |_| true)?;
-    if let Some(entry) = entries.get(TOKENIZER_TENSOR) {
-        metadata.insert(TOKENIZER_KEY.into(), BASE64_STANDARD.encode(entry.encoded()?.codes));
-    }
-    Ok(metadata)
-}
-
-/// Comes before anything else is read, since a newer file may hold what looks like damage here.
-fn check_version(metadata: &Metadata) -> Result<()> {
-    let Some(version) = metadata.get(VERSION_KEY) else { return Ok(()) };
-    match version.parse() {
-        Ok(FORMAT_VERSION) => Ok(()),
-        Ok(newer) if newer > FORMAT_VERSION => bail!(
-            "it is in model format {newer}, and this shrew reads up to {FORMAT_VERSION}; \
-             install a newer shrew"
-        ),
-        _ => bail!("it is damaged: its format version is {version:?}; {GET_IT_AGAIN}"),
-    }
-}
-
 pub fn assemble(Flat { metadata, mut entries }: Flat) -> Result<Stored> {
-    check_version(&metadata)?;
-    let checkpoint = metadata.get(CHECKPOINT_KEY).map(|json| {
+    let tokenizer = entries.get(TOKENIZER_TENSOR).map(Entry::encoded).transpose()?;
+    let (card, ours) = metadata::card_in(metadata, tokenizer.map(|it| it.codes))?;
+    let checkpoint = ours.get(CHECKPOINT_KEY).map(|json| {
         let own = entries.iter().filter_map(|(name, it)| {
             Some((name.strip_prefix(CHECKPOINT_PREFIX)?.into(), it.clone()))
         });
         Checkpoint { json: json.clone(), entries: own.collect() }
     });
-    let compressed = match (entries.get(TOKENIZER_TENSOR), metadata.get(TOKENIZER_KEY)) {
-        (Some(entry), _) => Some(entry.encoded()?.codes),
-        (_, Some(text)) => Some(BASE64_STANDARD.decode(text).context(TOKENIZER_KEY)?.into()),
-        _ => None,
-    };
     entries.retain(|name, _| !name.starts_with(RESERVED_PREFIX));
-    let (ours, free_form): (Metadata, Metadata) =
-        metadata.into_iter().partition(|(key, _)| key.starts_with(OUR_PREFIX));
     let mut model = if ours.is_empty() {
         scales::weights_alone(entries)
     } else {
-        described_model(&ours, entries)
-            .map_err(|cause| anyhow!("it is damaged ({cause:#}); {GET_IT_AGAIN}"))?
+        described_model(&ours, entries).map_err(metadata::damaged)?
     };
-    model.card.metadata.extend(free_form);
-    if let Some(language) = &mut model.card.language {
-        language.tokenizer = compressed.map(tokenizer::from_compressed);
-    }
+    model.card = card;
     model.facts.extend(
         checkpoint
             .is_some()
@@ -235,11 +153,8 @@ pub fn assemble(Flat { metadata, mut entries }: Flat) -> Result<Stored> {
 }
 
 fn described_model(ours: &Metadata, mut parts: Entries) -> Result<Stored> {
-    let required = |key| ours.get(key).with_context(|| format!("{key} is missing"));
-    required(VERSION_KEY)?;
-    let card = card::from_json(required(CARD_KEY)?).context(CARD_KEY)?;
     let listings: BTreeMap<String, Listing> =
-        serde_json::from_str(required(TENSORS_KEY)?).context(TENSORS_KEY)?;
+        serde_json::from_str(metadata::required(ours, TENSORS_KEY)?).context(TENSORS_KEY)?;
     let entries = listings
         .into_iter()
         .map(|(name, listing)| Ok((name.clone(), join(&name, listing, &mut parts)?)));
@@ -247,7 +162,7 @@ fn described_model(ours: &Metadata, mut parts: Entries) -> Result<Stored> {
     ensure!(parts.is_empty(), "tensors {:?} are not listed in {TENSORS_KEY}", parts.keys());
     let graph = (ours.get(GRAPH_KEY))
         .map(|text| onnx::decode_graph(BASE64_STANDARD.decode(text)?.into(), &entries));
-    Ok(Stored { graph: graph.transpose().context(GRAPH_KEY)?, entries, card, ..Stored::default() })
+    Ok(Stored { graph: graph.transpose().context(GRAPH_KEY)?, entries, ..Stored::default() })
 }
 
 fn join(name: &str, listing: Listing, parts: &mut Entries) -> Result<Entry> {

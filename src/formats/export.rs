@@ -6,12 +6,11 @@ use std::io::Write;
 use anyhow::{Result, bail, ensure};
 
 use super::hurray::{self, Arrangement};
+pub use super::output::{Fill, Output};
+pub use super::wording::some_of;
 use super::{Format, checkpoint, gguf, npy, onnx, safetensors, shards};
 use crate::model::{Card, Code, Entry, Progress, Stored};
 use crate::runtime::tensor::DType;
-
-/// How many tensors a warning names.
-const MAX_NAMED: usize = 3;
 
 /// A format that shrew writes, with its options.
 #[derive(Clone, Copy, Debug)]
@@ -23,36 +22,9 @@ pub struct Target {
     pub version: Option<u32>,
 }
 
-pub type Fill<'a> = Box<dyn FnOnce(&mut dyn Write) -> Result<()> + 'a>;
-
-/// A file to write. The last of a model's is the one to open.
-pub struct Output<'a> {
-    pub file_name: String,
-    pub fill: Fill<'a>,
-}
-
-impl<'a> Output<'a> {
-    pub(super) fn new(
-        file_name: &str,
-        fill: impl FnOnce(&mut dyn Write) -> Result<()> + 'a,
-    ) -> Self {
-        Self { file_name: file_name.into(), fill: Box::new(fill) }
-    }
-}
-
 impl From<Format> for Target {
     fn from(format: Format) -> Self {
         Self { format, arrangement: Arrangement::default(), shard_bytes: None, version: None }
-    }
-}
-
-/// `"a", "b", "c" and 4 more`.
-pub fn some_of(names: &[impl AsRef<str>]) -> String {
-    let named = Vec::from_iter(names.iter().take(MAX_NAMED).map(|it| format!("{:?}", it.as_ref())))
-        .join(", ");
-    match names.len().saturating_sub(MAX_NAMED) {
-        0 => named,
-        rest => format!("{named} and {rest} more"),
     }
 }
 
@@ -145,8 +117,11 @@ impl Target {
                 };
                 (entry.encoding != dtype.into()).then_some(dtype)
             }
-            _ if npy::holds(entry) => None,
-            _ => Some(if npy::type_code(decoded.into()).is_ok() { decoded } else { DType::F32 }),
+            Format::Npy | Format::Npz => {
+                let has_type = npy::type_code(decoded.into()).is_ok();
+                (!npy::holds(entry)).then_some(if has_type { decoded } else { DType::F32 })
+            }
+            Format::PyTorch | Format::Program => None,
         }
     }
 
@@ -170,10 +145,7 @@ impl Target {
             }
             _ => {}
         }
-        if !matches!(
-            self.format,
-            Format::Safetensors | Format::Hurray | Format::Onnx | Format::Gguf
-        ) {
+        if !self.format.holds_whole_models() {
             let Card { image, table, language, labels, training, metadata, .. } =
                 std::mem::take(&mut model.card);
             lost.extend(model.graph.take().map(|_| "the graph"));
@@ -222,20 +194,25 @@ impl Target {
 
     /// `model` must have been [fitted](Self::fit). Further files are named after `file_name`.
     pub fn outputs<'a>(self, model: &'a Stored, file_name: &str) -> Result<Vec<Output<'a>>> {
-        match (self.format, self.shard_bytes) {
-            (Format::Onnx, _) => onnx::outputs(model, file_name, onnx::MAX_FILE_BYTES),
-            (Format::Safetensors, Some(most_bytes)) => {
-                shards::outputs(model, file_name, most_bytes)
+        let Self { format, arrangement, shard_bytes, .. } = self;
+        let write: fn(&Stored, Arrangement, &mut dyn Write) -> Result<()> = match format {
+            Format::Onnx => return onnx::outputs(model, file_name, onnx::MAX_FILE_BYTES),
+            Format::Safetensors => match shard_bytes {
+                Some(most_bytes) => return shards::outputs(model, file_name, most_bytes),
+                None => |model, _, out| safetensors::write(model, out),
+            },
+            Format::Hurray => hurray::write_file,
+            Format::HurrayStream => hurray::write_stream,
+            Format::Gguf => |model, _, out| gguf::write(model, out),
+            Format::Checkpoint => |model, _, out| checkpoint::write(model, out),
+            Format::Npy => {
+                |model, _, out| model.entries.values().try_for_each(|it| npy::write(it, out))
             }
-            _ => Ok(vec![Output::new(file_name, move |out| match self.format {
-                Format::Hurray => hurray::write_file(model, self.arrangement, out),
-                Format::HurrayStream => hurray::write_stream(model, self.arrangement, out),
-                Format::Gguf => gguf::write(model, out),
-                Format::Checkpoint => checkpoint::write(model, out),
-                Format::Npy => model.entries.values().try_for_each(|entry| npy::write(entry, out)),
-                Format::Npz => npy::write_archive(&model.entries, out),
-                _ => safetensors::write(model, out),
-            })]),
-        }
+            Format::Npz => |model, _, out| npy::write_archive(&model.entries, out),
+            Format::PyTorch | Format::Program => {
+                bail!("shrew does not write {} files", format.name())
+            }
+        };
+        Ok(vec![Output::new(file_name, move |out| write(model, arrangement, out))])
     }
 }

@@ -3,10 +3,8 @@
 use anyhow::{Result, bail, ensure};
 
 use super::cursor::cut_short;
+use super::text::{HEAD_BYTES, check_not_placeholder, is_text, trimmed};
 use super::{checkpoint, gguf, hurray, npy};
-
-/// How much of a file [`identify`] looks at.
-pub const HEAD_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signature {
@@ -38,36 +36,23 @@ const KNOWN: &str =
 
 pub fn identify(bytes: &[u8]) -> Result<Signature> {
     let head = &bytes[..bytes.len().min(HEAD_BYTES)];
-    ensure!(!head.is_empty(), "it is empty; check the command or download that made it");
     // Safetensors has no signature, only a 64-bit length and then JSON. It goes first because the
     // length's low bytes can spell another format's.
     if is_safetensors(head) {
         return Ok(Signature::Safetensors);
     }
-    if let Some((magic, signature)) =
-        MAGICS.into_iter().find(|(magic, _)| head.starts_with(magic) || magic.starts_with(head))
-    {
+    let fits =
+        |magic: &[u8]| head.starts_with(magic) || (!head.is_empty() && magic.starts_with(head));
+    if let Some((magic, signature)) = MAGICS.into_iter().find(|it| fits(it.0)) {
         ensure!(head.len() > magic.len(), cut_short());
         return Ok(signature);
     }
     if is_text(head) { identify_text(head) } else { identify_binary(head) }
 }
 
-pub fn is_text(bytes: &[u8]) -> bool {
-    let head = &bytes[..bytes.len().min(HEAD_BYTES)];
-    let is_binary = head.len() <= 8 && str::from_utf8(head).is_err();
-    !is_binary && head.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace())
-}
-
 fn identify_text(head: &[u8]) -> Result<Signature> {
-    let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start();
-    match text {
-        _ if text.starts_with(b"version https://git-lfs") => {
-            bail!("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
-        }
-        [b'<', ..] => bail!(
-            "it is a web page (HTML or XML), not the file itself; download the raw file instead"
-        ),
+    check_not_placeholder(head)?;
+    match trimmed(head) {
         [b'{' | b'[', ..] => Ok(Signature::Json),
         // A safetensors header is text too, once damage leaves no zero in its length.
         _ if has_json_after_length(head) => Ok(Signature::Safetensors),

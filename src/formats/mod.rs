@@ -1,4 +1,8 @@
 //! Files in, [`Stored`] models out, and back.
+//!
+//! [`open`] has `identify` tell the format, and calls that format's reader, which checks the
+//! file's structure and reads no tensor. `export` fits a model to a format and gives the files to
+//! write, and `destination` puts those in place.
 
 mod archive;
 pub mod card;
@@ -11,9 +15,11 @@ pub mod gguf;
 pub mod hub;
 pub mod hurray;
 mod identify;
+mod metadata;
 pub mod networks;
 mod npy;
 pub mod onnx;
+mod output;
 mod pytorch;
 pub mod repository;
 pub mod safetensors;
@@ -25,7 +31,9 @@ pub mod sw;
 pub mod tensors;
 #[cfg(test)]
 mod tests;
+mod text;
 mod tokenizer;
+mod wording;
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
@@ -34,7 +42,8 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use archive::Archive;
 use bytes::Bytes;
-use identify::{HEAD_BYTES, Signature, identify};
+use identify::{Signature, identify};
+use text::HEAD_BYTES;
 
 use crate::model::Stored;
 use crate::runtime::tensor::mapping::map;
@@ -73,6 +82,14 @@ impl Format {
             Self::Npy => "npy",
             Self::Npz => "npz",
             Self::Program => "sw",
+        }
+    }
+
+    /// Whether its files have a place for what a model has besides tensors.
+    fn holds_whole_models(self) -> bool {
+        match self {
+            Self::Safetensors | Self::Onnx | Self::Hurray | Self::Gguf | Self::Program => true,
+            Self::HurrayStream | Self::Checkpoint | Self::PyTorch | Self::Npy | Self::Npz => false,
         }
     }
 }
@@ -198,13 +215,18 @@ fn read_stream<T>(mut stream: impl Read, screen: Screen<T>) -> Result<Bytes> {
     spool().context("cannot keep it in a temporary file; set TMPDIR to a folder with room")
 }
 
+/// Whether joining `name` to a folder leads below it. A root, a drive letter or `..` would not.
+fn stays_inside(name: &str) -> bool {
+    Path::new(name).components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir))
+}
+
 /// Maps a file that a model names. The name is checked and links are followed, as a Hugging Face
 /// cache is made of them.
 fn read_beside(folder: Option<&Path>, name: &str) -> Result<(PathBuf, Bytes)> {
-    let stays_inside = Path::new(name)
-        .components()
-        .all(|it| matches!(it, Component::Normal(_) | Component::CurDir));
-    ensure!(stays_inside, "its data is at {name:?}, outside the model's folder, which is refused");
+    ensure!(
+        stays_inside(name),
+        "its data is at {name:?}, outside the model's folder, which is refused"
+    );
     let path = folder
         .with_context(|| {
             format!("its data is in the file {name}, so the model must be named as a file too")

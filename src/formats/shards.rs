@@ -8,9 +8,11 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::description::{self, Flat, OUR_PREFIX};
-use super::export::Output;
+use super::description::{self, Flat};
 use super::identify::{Signature, identify};
+use super::metadata::OUR_PREFIX;
+use super::output::Output;
+use super::text::without_byte_order_mark;
 use super::{Content, Format, GET_IT_AGAIN, parse, read_beside, safetensors};
 use crate::model::{Stored, natural_order};
 
@@ -73,7 +75,7 @@ pub fn model_among<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Result<&
 }
 
 pub fn read(json: &[u8], folder: Option<&Path>) -> Result<(Format, Stored)> {
-    let index = serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json));
+    let index = serde_json::from_slice(without_byte_order_mark(json));
     let Index { metadata, weight_map } = match index {
         Err(cause) if cause.is_eof() => bail!("it is JSON that is cut short; {GET_IT_AGAIN}"),
         other => other.ok().context(

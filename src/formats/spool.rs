@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 
-use super::export::Output;
+use super::output::Output;
 use super::{Content, open};
 use crate::model::{Encoded, Entry, Stored};
 use crate::runtime::tensor::mapping::map;

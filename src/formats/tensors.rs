@@ -7,7 +7,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 
-use super::identify::{identify, is_text};
+use super::identify::identify;
+use super::text::is_text;
 use super::{
     Content, Format, Opened, is_standard_stream, npy, onnx, read_file, read_stdin, safetensors,
 };
@@ -38,8 +39,7 @@ pub fn read(path: &Path) -> Result<Vec<(String, Tensor)>> {
 
 /// Whether a file is of a format that holds tensors.
 pub fn is_binary(path: &Path) -> bool {
-    read_file(path, |_| Ok(()))
-        .is_ok_and(|it| !is_text(&it[..it.len().min(4096)]) && identify(&it).is_ok())
+    read_file(path, |_| Ok(())).is_ok_and(|it| !is_text(&it) && identify(&it).is_ok())
 }
 
 fn parse(bytes: Bytes, folder: Option<&Path>) -> Result<Vec<(String, Tensor)>> {

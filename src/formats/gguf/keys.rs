@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::formats::GET_IT_AGAIN;
 use crate::formats::cursor::{Cursor, cut_short, put_counted};
-use crate::formats::description::OUR_PREFIX;
+use crate::formats::metadata::OUR_PREFIX;
 use crate::runtime::tensor::{DType, Scalar, Tensor};
 
 const STRING: u32 = 8;

@@ -20,7 +20,7 @@ pub use llama::check_writable;
 pub use tensors::{BLOCK, holds};
 
 use super::cursor::{Cursor, put_counted};
-use super::export::some_of;
+use super::wording::some_of;
 use crate::model::Stored;
 
 pub const MAGIC: &[u8] = b"GGUF";

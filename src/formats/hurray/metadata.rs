@@ -8,7 +8,7 @@ use bytes::{BufMut, Bytes};
 use serde_json::{Value, json};
 
 use crate::formats::cursor::{Cursor, put_counted};
-use crate::formats::description::Metadata;
+use crate::formats::metadata::Metadata;
 
 const STRING: u8 = 1;
 const ARRAY: u8 = 7;

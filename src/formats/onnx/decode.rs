@@ -1,7 +1,6 @@
-//! From protobuf bytes to a model. Whatever a graph cannot hold is an error, never dropped.
+//! From protobuf to a graph. Whatever a graph cannot hold is an error, never dropped.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
@@ -10,55 +9,11 @@ use prost::Message;
 use super::encode::declared_code;
 use super::proto::*;
 use super::tensors::{TensorReader, dtype, sizes, type_number};
-use super::{constants, extras, functions, order};
-use crate::model::{Entries, Entry, Stored};
+use super::{functions, order};
+use crate::model::{Entries, Entry};
 use crate::runtime::graph::{Attribute, Dim, Graph, Node, Opsets, Subgraph, ValueInfo};
 use crate::runtime::lower::Unsupported;
-use crate::runtime::tensor::{Tensor, element_count};
-
-/// An ONNX file. `folder` is where its external data is. The tensors share the file's bytes.
-pub fn read(bytes: Bytes, folder: Option<&Path>) -> Result<Stored> {
-    // A cut between two fields leaves valid protobuf, but none of the last that a model must have.
-    let proto = ModelProto::decode(bytes)
-        .ok()
-        .filter(|it| it.graph.is_some() && !it.opset_import.is_empty());
-    let proto =
-        proto.context("this ONNX file is cut short or damaged; download or export it again")?;
-    let (reader, mut model) = (TensorReader::new(folder), Stored::default());
-    for (name, entry) in initializers(proto.graph.as_ref().context(NO_GRAPH)?, &reader)? {
-        ensure!(model.entries.insert(name.into(), entry).is_none(), "{name:?} is defined twice");
-    }
-    let producer = format!("{} {}", proto.producer_name(), proto.producer_version());
-    model.facts.push(("Version", format!("IR {}", proto.ir_version())));
-    model.facts.extend((producer != " ").then(|| ("Producer", producer.trim().into())));
-    model.facts.extend(
-        (!proto.functions.is_empty())
-            .then(|| ("Functions", format!("{}, inlined", proto.functions.len()))),
-    );
-    // Before IR 4, every initializer had to be listed as an input.
-    let inputs = proto.graph.iter().filter(|_| proto.ir_version() >= 4).flat_map(|it| &it.input);
-    model.optional_inputs =
-        inputs.map(|it| it.name().to_owned()).filter(|it| model.entries.contains_key(it)).collect();
-    let (metadata, is_ours) = (extras::metadata(&proto), proto.producer_name() == "shrew");
-    match graph(proto, &model.entries, &reader) {
-        Err(error) if error.is::<Unsupported>() => model.graph_refusal = Some(format!("{error:#}")),
-        graph => model.graph = Some(graph?),
-    }
-    if let Some(graph) = model.graph.as_mut().filter(|_| !is_ours) {
-        constants::hoist(graph, &mut model.entries);
-    }
-    model.further_files = reader.external_files();
-    extras::apply(metadata, &mut model).map(|()| model)
-}
-
-/// A file of one `TensorProto`, with its name, which may be empty.
-pub fn read_tensor(bytes: Bytes) -> Result<(String, Tensor)> {
-    let proto = TensorProto::decode(bytes)
-        .ok()
-        .filter(|it| it.data_type.is_some())
-        .context("it is not an ONNX tensor")?;
-    Ok((proto.name().into(), TensorReader::default().dense(&proto)?))
-}
+use crate::runtime::tensor::element_count;
 
 /// A graph without data. Every initializer must be among `tensors`, as it is declared.
 pub fn decode_graph(bytes: Bytes, tensors: &Entries) -> Result<Graph> {
@@ -70,7 +25,7 @@ pub fn decode_graph(bytes: Bytes, tensors: &Entries) -> Result<Graph> {
     graph(model, tensors, &TensorReader::default())
 }
 
-const NO_GRAPH: &str = "the ONNX model has no graph";
+pub const NO_GRAPH: &str = "the ONNX model has no graph";
 
 fn check_initializer(declared: &TensorProto, tensors: &Entries) -> Result<()> {
     ensure!(declared.raw_data.is_none(), "data inside an initializer is not supported");
@@ -86,7 +41,10 @@ fn check_initializer(declared: &TensorProto, tensors: &Entries) -> Result<()> {
     Ok(())
 }
 
-fn initializers<'a>(proto: &'a GraphProto, reader: &TensorReader) -> Result<Vec<(&'a str, Entry)>> {
+pub fn initializers<'a>(
+    proto: &'a GraphProto,
+    reader: &TensorReader,
+) -> Result<Vec<(&'a str, Entry)>> {
     let dense = proto.initializer.iter().map(|it| (it.name(), reader.entry(it)));
     let sparse = proto
         .sparse_initializer
@@ -102,7 +60,7 @@ fn domain(name: &str) -> String {
     if name == "ai.onnx" { String::new() } else { name.into() }
 }
 
-fn graph(model: ModelProto, tensors: &Entries, reader: &TensorReader) -> Result<Graph> {
+pub fn graph(model: ModelProto, tensors: &Entries, reader: &TensorReader) -> Result<Graph> {
     let mut proto = model.graph.context(NO_GRAPH)?;
     functions::inline(&mut proto, &model.functions)?;
     // The model's own versions come last, and so win.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use prost::Message;
 
 use super::proto::*;
-use super::tensors::type_number;
+use super::tensors::{holds, type_number};
 use crate::model::{Code, Entries, Entry};
 use crate::runtime::graph::{Attribute, Dim, Graph, Node, Subgraph, ValueInfo};
 
@@ -20,7 +20,7 @@ pub fn encode_graph(graph: &Graph, entries: &Entries) -> Vec<u8> {
 
 /// The type that the graph takes an entry for.
 pub fn declared_code(entry: &Entry) -> Code {
-    let is_as_stored = super::holds(entry) && entry.dtype == entry.encoding.dtype();
+    let is_as_stored = holds(entry) && entry.dtype == entry.encoding.dtype();
     if is_as_stored { entry.encoding.code } else { entry.dtype.into() }
 }
 

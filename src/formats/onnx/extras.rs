@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::proto::{ModelProto, StringStringEntryProto};
 use super::quantized::{self, NOTE_KEY};
-use crate::formats::description::{self, Flat, Metadata, StoredRole};
+use crate::formats::metadata::{Metadata, StoredRole, TOKENIZER_KEY, card_in, of_card};
 use crate::model::{Entries, Stored};
 use crate::runtime::graph::{Attribute, Graph, Role};
 use crate::runtime::tensor::DType;
@@ -33,7 +34,8 @@ fn usual_roles<'a>(graph: Option<&Graph>, entries: &'a Entries) -> BTreeMap<&'a 
 }
 
 pub fn put(model: &Stored, proto: &mut ModelProto) -> Result<()> {
-    let mut metadata = description::card_keys(&model.card)?;
+    let (mut metadata, tokenizer) = of_card(&model.card, "{}".into(), true)?;
+    metadata.extend(tokenizer.map(|it| (TOKENIZER_KEY.into(), BASE64_STANDARD.encode(it))));
     let usual = usual_roles(model.graph.as_ref(), &model.entries);
     let unusual = model.entries.iter().filter(|(name, it)| usual[name.as_str()] != it.role);
     let roles = BTreeMap::from_iter(unusual.map(|(name, it)| (name, StoredRole::from(it.role))));
@@ -73,7 +75,7 @@ pub fn apply(mut metadata: Metadata, model: &mut Stored) -> Result<()> {
         .context(ROLES_KEY)?;
     let roles: BTreeMap<String, StoredRole> = roles.unwrap_or_default();
     let note = metadata.remove(NOTE_KEY);
-    model.card = description::assemble(Flat { metadata, entries: Entries::new() })?.card;
+    model.card = card_in(metadata, None)?.0;
 
     if let Some(graph) = &mut model.graph {
         let mut originals = HashMap::new();

@@ -11,13 +11,17 @@ mod functions;
 mod order;
 mod proto;
 mod quantized;
+mod read;
 mod rows;
 mod tensors;
 #[cfg(test)]
 mod tests;
 mod write;
 
-pub use decode::{decode_graph, read, read_tensor};
+pub use decode::decode_graph;
 pub use encode::encode_graph;
+pub use quantized::holds as holds_in_parts;
+pub use read::{read, read_tensor};
 pub use rows::holds as holds_quantized;
-pub use write::{MAX_FILE_BYTES, holds, holds_in_parts, make_standard, outputs};
+pub use tensors::holds;
+pub use write::{MAX_FILE_BYTES, make_standard, outputs};

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 
 use super::proto::{SparseTensorProto, TensorProto};
-use crate::formats::identify::{identify, is_text};
 use crate::formats::read_beside;
+use crate::formats::text::{check_not_placeholder, is_text};
 use crate::model::{Code, Entry, check_expansion, zeroed};
 use crate::runtime::lower::Unsupported;
 use crate::runtime::tensor::{DType, Tensor, element_count};
@@ -145,7 +145,7 @@ impl<'a> TensorReader<'a> {
         let (file, start) = (self.file(location)?, number("offset")?.unwrap_or(0));
         let end = start.saturating_add(number("length")?.unwrap_or(size_bytes));
         if end > file.len() && is_text(&file) {
-            identify(&file).context(location.to_owned())?;
+            check_not_placeholder(&file).context(location.to_owned())?;
         }
         ensure!(
             end <= file.len(),
@@ -163,6 +163,10 @@ impl<'a> TensorReader<'a> {
         self.files.borrow_mut().insert(location.into(), bytes.clone());
         Ok(bytes)
     }
+}
+
+pub fn holds(entry: &Entry) -> bool {
+    entry.encoding.scaling.is_none() && type_number(entry.encoding.code).is_some()
 }
 
 /// ONNX's number for a type that it has.

@@ -11,8 +11,8 @@ use super::encode::{initializer, model_proto};
 use super::extras::{self, CAST_PREFIX};
 use super::proto::{StringStringEntryProto, TensorProto};
 use super::quantized::{self, NOTE_KEY};
-use super::tensors::{EXTERNAL, type_number};
-use crate::formats::export::Output;
+use super::tensors::EXTERNAL;
+use crate::formats::output::Output;
 use crate::model::{Entry, Stored};
 use crate::runtime::graph::{Attribute, Node, SHREW_DOMAIN};
 use crate::runtime::tensor::DType;
@@ -27,15 +27,6 @@ const ALIGNMENT: usize = 4096;
 const GRAPH_FIELD: u32 = 7;
 const INITIALIZER_FIELD: u32 = 5;
 const RAW_DATA_FIELD: u32 = 9;
-
-pub fn holds(entry: &Entry) -> bool {
-    entry.encoding.scaling.is_none() && type_number(entry.encoding.code).is_some()
-}
-
-/// Whether it is quantized in a way that nodes can stand for.
-pub fn holds_in_parts(entry: &Entry) -> bool {
-    quantized::holds(entry)
-}
 
 /// Replaces shrew's own operators, which only pass their input on. Returns a warning, if any.
 pub fn make_standard(model: &mut Stored) -> Result<Option<String>> {

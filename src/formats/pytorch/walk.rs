@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::pickle::{Id, Object, Pickle};
 use super::tensors::{self, Storages};
-use crate::formats::description::{Metadata, OUR_PREFIX};
+use crate::formats::metadata::{Metadata, OUR_PREFIX};
 use crate::formats::scales;
 use crate::model::{Entries, Stored};
 

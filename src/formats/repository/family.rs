@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use globset::Glob;
 
-use crate::formats::export::some_of;
 use crate::formats::sw::{Parameter, Source};
+use crate::formats::wording::some_of;
 use crate::model::{Entries, Settings, Stored};
 use crate::runtime::graph::Role;
 

@@ -15,6 +15,7 @@ use serde_json::Value;
 
 use super::read_beside;
 use super::sw::Source;
+use super::text::{check_not_lfs_pointer, without_byte_order_mark};
 use crate::model::{Entry, Settings, Stored};
 
 pub const CONFIG: &str = "config.json";
@@ -60,12 +61,9 @@ impl<'a> Folder<'a> {
             return Ok(None);
         }
         let (path, bytes) = read_beside(Some(self.path), name)?;
-        ensure!(
-            !bytes.starts_with(b"version https://git-lfs"),
-            "{name} is a Git LFS pointer; run `git lfs pull`"
-        );
+        check_not_lfs_pointer(&bytes).with_context(|| name.to_owned())?;
         self.read.push(path);
-        Ok(Some(bytes.slice(if bytes.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 }..)))
+        Ok(Some(bytes.slice_ref(without_byte_order_mark(&bytes))))
     }
 
     fn text(&mut self, name: &str) -> Result<Option<String>> {
@@ -83,8 +81,26 @@ impl<'a> Folder<'a> {
     /// Null if there is no such file.
     fn json(&mut self, name: &str) -> Result<Value> {
         let Some(text) = self.text(name)? else { return Ok(Value::Null) };
-        serde_json::from_str(&text).with_context(|| format!("{name} is not valid JSON"))
+        serde_json::from_str(&quote_non_finite(&text))
+            .with_context(|| format!("{name} is not valid JSON"))
     }
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks. As strings, they are refused only by a
+/// family that needs a number there.
+fn quote_non_finite(json: &str) -> String {
+    let mut is_escaped = false;
+    let pieces = json.split(|letter| {
+        let is_quote = letter == '"' && !is_escaped;
+        is_escaped = letter == '\\' && !is_escaped;
+        is_quote
+    });
+    // Every second piece is the inside of a string.
+    let pieces = pieces.enumerate().map(|(at, it)| match at % 2 {
+        0 => it.replace("NaN", "\"NaN\"").replace("Infinity", "\"Infinity\"").replace("-\"", "\"-"),
+        _ => it.into(),
+    });
+    Vec::from_iter(pieces).join("\"")
 }
 
 /// If that fails, the weights stay as they are, and `model` has the cause.
@@ -229,5 +245,17 @@ fn labels(config: &Value) -> Vec<String> {
             IMAGENET_LABELS.lines().map(String::from).collect()
         }
         None => Vec::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_that_only_python_writes_become_strings() {
+        let written = r#"{"a\"NaN\\": [-1, NaN, Infinity, -Infinity], "b": "Infinity"}"#;
+        let expected = r#"{"a\"NaN\\": [-1, "NaN", "Infinity", "-Infinity"], "b": "Infinity"}"#;
+        assert_eq!(quote_non_finite(written), expected);
     }
 }
