@@ -1,5 +1,8 @@
 //! A session: one device, and the stored tensors that all programs run on it share.
 
+mod compiling;
+mod queue;
+
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -8,14 +11,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use bytes::{Bytes, BytesMut};
+use queue::Queue;
 
+use super::Device;
 use super::backend::{Address, Backend, Memory, Peaks, Routine};
 use super::cuda::Listing;
 use super::link::{Link, Peers, Transfer};
-use super::plan::{self, Buffer, Operand, Plan};
-use super::program::{Op, Primitive, Program, Type};
+use super::program::Type;
 use super::tensor::{DType, Tensor};
-use super::{Device, folding};
 
 /// Inputs that take no more than this together are written in one copy.
 const MAX_JOINED_BYTES: usize = 16 << 10;
@@ -25,10 +28,7 @@ pub struct Session {
     store: HashMap<String, Resident>,
     /// With its size. Programs run one at a time, so they share it.
     arena: Option<(Memory, usize)>,
-    /// Where the outputs of queued runs wait, with its size.
-    queue: Option<(Memory, usize)>,
-    queued: Vec<Vec<Type>>,
-    queued_bytes: usize,
+    queue: Queue,
     peers: Option<Peers>,
     /// The float that the factors of products are rounded to.
     pub precision: DType,
@@ -90,9 +90,7 @@ impl Session {
             backend,
             store: HashMap::new(),
             arena: None,
-            queue: None,
-            queued: Vec::new(),
-            queued_bytes: 0,
+            queue: Queue::default(),
             peers: None,
             precision: DType::F32,
             isolates_buffers: false,
@@ -157,113 +155,6 @@ impl Session {
         resident.download(&mut *self.backend)
     }
 
-    /// Every tensor that `program` reads or updates must be stored already.
-    pub fn compile(&mut self, mut program: Program) -> Result<Executable> {
-        program.order_exchanges();
-        let factors = self.backend.rounds_factors_to().filter(|&it| it == self.precision);
-        if factors.is_none() {
-            plan::round_factors(&mut program, self.precision);
-        }
-        for instruction in &program.instructions {
-            if let Op::Stored(name) = &instruction.op {
-                self.stored_as(name, program.type_of(instruction.outputs[0]))?;
-            }
-        }
-        for (name, value) in &program.updates {
-            self.stored_as(name, program.type_of(*value))?;
-        }
-        if let Some(mut listing) = self.listing.take() {
-            let plan =
-                self.plan(program.clone(), &[DType::F16, DType::BF16], |it| listing.add(it))?;
-            listing.add(&plan)?;
-            self.listing = Some(listing);
-        }
-        let plan = self.plan(program, self.backend.narrow_factors(), |_| Ok(()))?;
-        self.prepare(Plan { factors, ..plan })
-    }
-
-    /// `watch` sees the plan of each constant that is folded.
-    fn plan(
-        &mut self,
-        mut program: Program,
-        narrow: &[DType],
-        mut watch: impl FnMut(&Plan) -> Result<()>,
-    ) -> Result<Plan> {
-        plan::narrow_factors(&mut program, narrow);
-        folding::fold(&mut program, |constant| {
-            let plan = Plan::of(constant);
-            watch(&plan)?;
-            let executable = self.prepare(plan)?;
-            let result = self
-                .execute(&executable, None)
-                .and_then(|()| executable.outputs[0].download(&mut *self.backend));
-            self.discard(executable);
-            result
-        })?;
-        Ok(Plan::of(program))
-    }
-
-    fn prepare(&mut self, mut plan: Plan) -> Result<Executable> {
-        let memory = self.arena_of(plan.arena_bytes)?;
-        let addresses = plan.buffers.iter().map(|buffer| {
-            Ok(match *buffer {
-                Buffer::Arena { size_bytes, .. } if self.isolates_buffers => {
-                    Some(Address { memory: self.backend.allocate(size_bytes)?, offset_bytes: 0 })
-                }
-                Buffer::Arena { offset_bytes, .. } => Some(Address { memory, offset_bytes }),
-                Buffer::Stored(ref name) => Some(self.store[name].address),
-                Buffer::Constant(_) => None,
-            })
-        });
-        let addresses = addresses.collect::<Result<Vec<_>>>()?;
-        let locate = |Operand { buffer, dtype, layout }: &Operand| {
-            let mut address =
-                addresses[buffer.index()].expect("inputs and outputs are in the arena");
-            address.offset_bytes += layout.offset.min(layout.extent()) * dtype.size_bytes();
-            Resident::new(address, Type::new(*dtype, &layout.shape))
-        };
-        let costs = plan.steps.iter().map(|it| StepCost {
-            node: it.node.clone(),
-            kind: it.kind(),
-            flops: it.flops(),
-            bytes: it.bytes(&plan),
-        });
-        let (steps, mut parts) = (costs.collect(), Vec::new());
-        let is_own = |step: &plan::Step| !matches!(step.primitive, Primitive::Exchange(_));
-        for run in std::mem::take(&mut plan.steps).chunk_by(|a, b| is_own(a) && is_own(b)) {
-            parts.push(if let Primitive::Exchange(exchange) = run[0].primitive {
-                let [inputs, outputs] = [&run[0].inputs, &run[0].outputs].map(|all| {
-                    all[..all.len() - 1]
-                        .iter()
-                        .map(locate)
-                        .map(|it| (it.address, it.of.size_bytes()))
-                        .collect()
-                });
-                Part::Transfer(Transfer { exchange, inputs, outputs })
-            } else {
-                plan.steps = run.to_vec();
-                Part::Routine(self.backend.prepare(&plan, &addresses)?)
-            });
-        }
-        Ok(Executable {
-            parts,
-            steps,
-            inputs: plan.inputs.iter().map(locate).collect(),
-            outputs: plan.outputs.iter().map(locate).collect(),
-        })
-    }
-
-    /// An arena that is outgrown stays with the programs that use it, so a new one at least doubles.
-    fn arena_of(&mut self, least_bytes: usize) -> Result<Memory> {
-        let size_bytes = match self.arena {
-            Some((memory, size_bytes)) if size_bytes >= least_bytes => return Ok(memory),
-            old => least_bytes.max(old.map_or(0, |(_, size_bytes)| 2 * size_bytes)),
-        };
-        let is_spare = self.backend.free_bytes().is_none_or(|free| size_bytes < free / 2);
-        let size_bytes = if is_spare { size_bytes } else { least_bytes };
-        Ok(self.arena.insert((self.backend.allocate(size_bytes)?, size_bytes)).0)
-    }
-
     pub fn discard(&mut self, executable: Executable) {
         for part in executable.parts {
             if let Part::Routine(routine) = part {
@@ -275,45 +166,6 @@ impl Session {
     pub fn run(&mut self, executable: &Executable, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         self.start(executable, inputs)?;
         executable.outputs.iter().map(|output| output.download(&mut *self.backend)).collect()
-    }
-
-    /// Runs without waiting for the device, and keeps the outputs there for [`Self::collect`]. There
-    /// is room for `most` runs like the first.
-    pub fn enqueue(
-        &mut self,
-        executable: &Executable,
-        inputs: &[Tensor],
-        most: usize,
-    ) -> Result<()> {
-        let needed: usize = executable.outputs.iter().map(|it| it.of.size_bytes()).sum();
-        if self.queued.is_empty() && self.queue.is_none_or(|(_, size)| size < most * needed) {
-            self.queue = Some((self.backend.allocate(most * needed)?, most * needed));
-        }
-        let queue = self.queue.filter(|(_, size)| self.queued_bytes + needed <= *size);
-        let (memory, _) = queue.context("the queue is full")?;
-        self.start(executable, inputs)?;
-        for Resident { address, of, .. } in &executable.outputs {
-            let to = Address { memory, offset_bytes: self.queued_bytes };
-            self.backend.copy(*address, to, of.size_bytes())?;
-            self.queued_bytes += of.size_bytes();
-        }
-        self.queued.push(executable.outputs.iter().map(|it| it.of.clone()).collect());
-        Ok(())
-    }
-
-    /// The outputs of each run that has been queued since the last call.
-    pub fn collect(&mut self) -> Result<Vec<Vec<Tensor>>> {
-        let (runs, mut bytes) = (
-            std::mem::take(&mut self.queued),
-            BytesMut::zeroed(std::mem::take(&mut self.queued_bytes)),
-        );
-        if let Some((memory, _)) = self.queue {
-            self.backend.read(Address { memory, offset_bytes: 0 }, &mut bytes)?;
-        }
-        let mut next = |of: &Type| {
-            Tensor::from_bytes(of.dtype, &of.shape, bytes.split_to(of.size_bytes()).freeze())
-        };
-        runs.iter().map(|outputs| outputs.iter().map(&mut next).collect()).collect()
     }
 
     fn start(&mut self, executable: &Executable, inputs: &[Tensor]) -> Result<()> {
