@@ -8,6 +8,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use recomputing::Recomputing;
+use rules::Rule;
 use sums::Sums;
 
 use super::program::{Builder, Function, Op, Value, View};
@@ -34,9 +35,10 @@ pub fn gradients(b: &mut Builder, loss: Value, parameters: &[Value]) -> Result<V
         let Some(upstream) = sums.total(b, instruction.outputs[0])? else { continue };
         b.enter(instruction.node.clone());
         let again = recomputing.instruction(b, instruction)?;
+        let rule = Rule::of(b, &again, upstream);
         for (index, &input) in instruction.inputs.iter().enumerate() {
             if varying.contains(&input) && !sums.defer(b, instruction, index, upstream) {
-                let gradient = rules::rule(b, &again, index, upstream)?;
+                let gradient = rule.gradient(b, index)?;
                 sums.add(b, input, gradient)?;
             }
         }

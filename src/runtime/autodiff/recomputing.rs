@@ -51,7 +51,7 @@ impl Recomputing {
         let mut again = instruction.clone();
         // What is computed next belongs to another kernel.
         if instruction.function().is_none() {
-            self.copies.clear();
+            self.copies = HashMap::new();
         }
         for value in again.inputs.iter_mut().chain(&mut again.outputs) {
             *value = self.value(b, *value, 0)?;

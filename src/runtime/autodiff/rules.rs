@@ -9,100 +9,120 @@ use crate::runtime::program::{
 };
 use crate::runtime::tensor::DType;
 
-/// The gradient of input `index`, given that of the instruction's result, `dy`.
-pub fn rule(b: &mut Builder, instruction: &Instruction, index: usize, dy: Value) -> Result<Value> {
-    let (inputs, y) = (&instruction.inputs[..], instruction.outputs[0]);
-    let (x, winners) = (inputs[index], &instruction.outputs[1..]);
-    if let Some(function) = instruction.function() {
-        return elementwise(b, function, inputs, index, y, dy);
-    }
-    let primitive = match &instruction.op {
-        Op::View(view) => return through_view(b, view, x, dy),
-        Op::Compute(primitive) => primitive,
-        source => bail!("{source:?} has no inputs"),
-    };
-    const PLAIN: Epilogue = Epilogue { bias: false, residual: false, clamp: None };
-    match *primitive {
-        Primitive::Reduce { reducer: Reducer::Sum, .. } => b.broadcast(dy, &b.shape(x)),
-        Primitive::Reduce { reducer: Reducer::Max | Reducer::Min, ref axes } => {
-            let is_max = b.map(Function::Equal, &[x, y])?;
-            let ones = b.cast(is_max, b.dtype(x))?;
-            let ties = b.sum(ones, axes)?;
-            let share = b.div(dy, ties)?;
-            b.mask(is_max, share)
-        }
-        Primitive::Normalize(Normalize { centre, epsilon }) if inputs.len() == 1 => {
-            let last = [b.rank(x) - 1];
-            let [centred, spread] = match centre {
-                true => [x, dy].map(|it| b.mean(it, &last).and_then(|mean| b.sub(it, mean))),
-                false => [Ok(x), Ok(dy)],
-            };
-            let (centred, spread) = (centred?, spread?);
-            let [variance, along] =
-                [centred * centred, dy * y].map(|it| b.eval(it).and_then(|it| b.mean(it, &last)));
-            b.eval((spread - y * along?) / sqrt(variance? + epsilon))
-        }
-        Primitive::Reduce { reducer: Reducer::Product, ref axes } => {
-            let [is_zero, nonzero] = zeros_apart(b, x)?;
-            let parts = [b.sum(is_zero, axes)?, b.reduce(Reducer::Product, nonzero, axes)?];
-            product_of_others(b, x, parts).and_then(|it| b.mul(it, dy))
-        }
-        Primitive::Scan(Function::Add) => sums_from_the_end(b, dy),
-        Primitive::Scan(_) => through_running_products(b, x, y, dy),
-        Primitive::Scatter(combine) => through_scatter(b, combine, inputs, index == 0, [y, dy]),
-        Primitive::Resample { axis, ref taps } => {
-            let mut transposed = vec![Vec::new(); b.shape(x)[axis]];
-            for (result, taps) in taps.iter().enumerate() {
-                taps.iter().for_each(|&(place, weight)| transposed[place].push((result, weight)));
+/// An instruction, with the gradient of its result.
+pub struct Rule<'a> {
+    instruction: &'a Instruction,
+    dy: Value,
+    /// Where each input starts, if it is a concatenation.
+    starts: Vec<usize>,
+}
+
+impl<'a> Rule<'a> {
+    pub fn of(b: &Builder, instruction: &'a Instruction, dy: Value) -> Self {
+        let (mut starts, mut end) = (Vec::new(), 0);
+        if let Op::Compute(Primitive::Concat { axis }) = instruction.op {
+            for &part in &instruction.inputs {
+                starts.push(end);
+                end += b.shape(part)[axis];
             }
-            b.resample(dy, axis, transposed.into())
         }
-        Primitive::Softmax(Scale::Probability) => {
-            let weighted = b.mul(dy, y)?;
-            let expected = b.sum(weighted, &[b.rank(y) - 1])?;
-            let excess = b.sub(dy, expected)?;
-            b.mul(excess, y)
+        Self { instruction, dy, starts }
+    }
+
+    /// The gradient of input `index`.
+    pub fn gradient(&self, b: &mut Builder, index: usize) -> Result<Value> {
+        let Self { instruction, dy, ref starts } = *self;
+        let (inputs, y) = (&instruction.inputs[..], instruction.outputs[0]);
+        let (x, winners) = (inputs[index], &instruction.outputs[1..]);
+        if let Some(function) = instruction.function() {
+            return elementwise(b, function, inputs, index, y, dy);
         }
-        Primitive::Softmax(Scale::LogProbability) => {
-            let total = b.sum(dy, &[b.rank(y) - 1])?;
-            let probability = b.map(Function::Exp, &[y])?;
-            let spread = b.mul(probability, total)?;
-            b.sub(dy, spread)
+        let primitive = match &instruction.op {
+            Op::View(view) => return through_view(b, view, x, dy),
+            Op::Compute(primitive) => primitive,
+            source => bail!("{source:?} has no inputs"),
+        };
+        const PLAIN: Epilogue = Epilogue { bias: false, residual: false, clamp: None };
+        match *primitive {
+            Primitive::Reduce { reducer: Reducer::Sum, .. } => b.broadcast(dy, &b.shape(x)),
+            Primitive::Reduce { reducer: Reducer::Max | Reducer::Min, ref axes } => {
+                let is_max = b.map(Function::Equal, &[x, y])?;
+                let ones = b.cast(is_max, b.dtype(x))?;
+                let ties = b.sum(ones, axes)?;
+                let share = b.div(dy, ties)?;
+                b.mask(is_max, share)
+            }
+            Primitive::Normalize(Normalize { centre, epsilon }) if inputs.len() == 1 => {
+                let last = [b.rank(x) - 1];
+                let [centred, spread] = match centre {
+                    true => [x, dy].map(|it| b.mean(it, &last).and_then(|mean| b.sub(it, mean))),
+                    false => [Ok(x), Ok(dy)],
+                };
+                let (centred, spread) = (centred?, spread?);
+                let [variance, along] = [centred * centred, dy * y]
+                    .map(|it| b.eval(it).and_then(|it| b.mean(it, &last)));
+                b.eval((spread - y * along?) / sqrt(variance? + epsilon))
+            }
+            Primitive::Reduce { reducer: Reducer::Product, ref axes } => {
+                let [is_zero, nonzero] = zeros_apart(b, x)?;
+                let parts = [b.sum(is_zero, axes)?, b.reduce(Reducer::Product, nonzero, axes)?];
+                product_of_others(b, x, parts).and_then(|it| b.mul(it, dy))
+            }
+            Primitive::Scan(Function::Add) => sums_from_the_end(b, dy),
+            Primitive::Scan(_) => through_running_products(b, x, y, dy),
+            Primitive::Scatter(combine) => through_scatter(b, combine, inputs, index == 0, [y, dy]),
+            Primitive::Resample { axis, ref taps } => {
+                let mut transposed = vec![Vec::new(); b.shape(x)[axis]];
+                for (result, taps) in taps.iter().enumerate() {
+                    taps.iter()
+                        .for_each(|&(place, weight)| transposed[place].push((result, weight)));
+                }
+                b.resample(dy, axis, transposed.into())
+            }
+            Primitive::Softmax(Scale::Probability) => {
+                let weighted = b.mul(dy, y)?;
+                let expected = b.sum(weighted, &[b.rank(y) - 1])?;
+                let excess = b.sub(dy, expected)?;
+                b.mul(excess, y)
+            }
+            Primitive::Softmax(Scale::LogProbability) => {
+                let total = b.sum(dy, &[b.rank(y) - 1])?;
+                let probability = b.map(Function::Exp, &[y])?;
+                let spread = b.mul(probability, total)?;
+                b.sub(dy, spread)
+            }
+            Primitive::MatMul([None, None], PLAIN) => through_matmul(b, inputs, index, dy),
+            Primitive::Conv(conv, PLAIN) => {
+                let backward = [Primitive::ConvInputGrad(conv), Primitive::ConvWeightGrad(conv)];
+                let operands = [&[inputs[1 - index], dy], winners].concat();
+                b.compute(backward[index].clone(), &operands, b.type_of(x))
+            }
+            Primitive::MaxPool(window) => {
+                b.compute(Primitive::MaxPoolGrad(window), &[dy, winners[0]], b.type_of(x))
+            }
+            Primitive::Concat { axis } => b.slice(dy, axis, starts[index], b.shape(x)[axis]),
+            Primitive::Gather { axis } => {
+                let zeros = b.filled(b.dtype(x), &b.shape(x), 0.0)?;
+                let (zeros, rows) = (b.swap_axes(zeros, 0, axis)?, b.swap_axes(dy, 0, axis)?);
+                let sums = b.scatter(zeros, inputs[1], rows, Some(Function::Add))?;
+                b.swap_axes(sums, 0, axis)
+            }
+            Primitive::Exchange(Exchange::Sum) => b.sum_over_ranks(dy),
+            Primitive::Eigen | Primitive::Exchange(_) => {
+                bail!("node {:?} has no gradient", instruction.node)
+            }
+            Primitive::Map(_)
+            | Primitive::MatMul(..)
+            | Primitive::Conv(..)
+            | Primitive::ConvInputGrad(_)
+            | Primitive::ConvWeightGrad(_)
+            | Primitive::MaxPoolGrad(_)
+            | Primitive::Normalize(_)
+            | Primitive::Top(_)
+            | Primitive::Attention(_)
+            | Primitive::Integer(_)
+            | Primitive::Random { .. } => bail!("only a forward pass not yet fused has a gradient"),
         }
-        Primitive::MatMul([None, None], PLAIN) => through_matmul(b, inputs, index, dy),
-        Primitive::Conv(conv, PLAIN) => {
-            let backward = [Primitive::ConvInputGrad(conv), Primitive::ConvWeightGrad(conv)];
-            let operands = [&[inputs[1 - index], dy], winners].concat();
-            b.compute(backward[index].clone(), &operands, b.type_of(x))
-        }
-        Primitive::MaxPool(window) => {
-            b.compute(Primitive::MaxPoolGrad(window), &[dy, winners[0]], b.type_of(x))
-        }
-        Primitive::Concat { axis } => {
-            let start = inputs[..index].iter().map(|&part| b.shape(part)[axis]).sum();
-            b.slice(dy, axis, start, b.shape(x)[axis])
-        }
-        Primitive::Gather { axis } => {
-            let zeros = b.filled(b.dtype(x), &b.shape(x), 0.0)?;
-            let (zeros, rows) = (b.swap_axes(zeros, 0, axis)?, b.swap_axes(dy, 0, axis)?);
-            let sums = b.scatter(zeros, inputs[1], rows, Some(Function::Add))?;
-            b.swap_axes(sums, 0, axis)
-        }
-        Primitive::Exchange(Exchange::Sum) => b.sum_over_ranks(dy),
-        Primitive::Eigen | Primitive::Exchange(_) => {
-            bail!("node {:?} has no gradient", instruction.node)
-        }
-        Primitive::Map(_)
-        | Primitive::MatMul(..)
-        | Primitive::Conv(..)
-        | Primitive::ConvInputGrad(_)
-        | Primitive::ConvWeightGrad(_)
-        | Primitive::MaxPoolGrad(_)
-        | Primitive::Normalize(_)
-        | Primitive::Top(_)
-        | Primitive::Attention(_)
-        | Primitive::Integer(_)
-        | Primitive::Random { .. } => bail!("only a forward pass not yet fused has a gradient"),
     }
 }
 

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
-use super::rules::{rule, through_matmul};
+use super::rules::{Rule, through_matmul};
 use crate::runtime::program::{Builder, Instruction, Op, Primitive, Value, View};
 
 /// Fewer products do not repay joining their factors.
@@ -125,7 +125,7 @@ impl<'a> Sums<'a> {
         };
         for (slice, dy) in slices {
             if start(slice) < end {
-                rule(b, slice, 0, dy).and_then(|it| self.add(b, x, it))?;
+                Rule::of(b, slice, dy).gradient(b, 0).and_then(|it| self.add(b, x, it))?;
                 continue;
             }
             parts.extend(gap(b, start(slice) - end)?.into_iter().chain([dy]));
