@@ -3,7 +3,7 @@
 //! The builder has folded the small things. These are the large: masks, and weights that are
 //! scaled, converted or rearranged.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 
@@ -61,11 +61,13 @@ pub fn fold(
 /// The program that computes `value` alone.
 fn extract(program: &Program, producers: &[usize], value: Value) -> Result<Program> {
     let (mut b, mut copies) = (Builder::default(), HashMap::new());
-    let steps = program
-        .ancestry(value, producers, |_| true)
-        .into_iter()
-        .flatten()
-        .map(|it| &program.instructions[it]);
+    let (mut needed, mut pending) = (BTreeSet::new(), vec![value]);
+    while let Some(next) = pending.pop() {
+        if needed.insert(producers[next.index()]) {
+            pending.extend(&program.instructions[producers[next.index()]].inputs);
+        }
+    }
+    let steps = needed.into_iter().map(|it| &program.instructions[it]);
     // What has been folded already stands at the end of the program.
     let (sources, rest): (Vec<_>, Vec<_>) = steps.partition(|it| it.inputs.is_empty());
     for instruction in sources.into_iter().chain(rest) {

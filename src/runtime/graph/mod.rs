@@ -9,6 +9,8 @@ mod stepwise;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
+use anyhow::{Result, ensure};
+
 use super::tensor::{DType, Tensor};
 
 /// The version of ONNX's operators that shrew writes.
@@ -17,6 +19,8 @@ pub const OPSET: i64 = 21;
 pub const SHREW_DOMAIN: &str = "shrew";
 /// That of ONNX Runtime's own operators.
 pub const MICROSOFT_DOMAIN: &str = "com.microsoft";
+/// Lowering and running recurse once for each level of subgraphs.
+const MAX_NESTING: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Graph {
@@ -117,6 +121,15 @@ impl Node {
 }
 
 impl Graph {
+    pub fn check_nesting(&self) -> Result<()> {
+        let mut pending = vec![(&self.nodes, 0)];
+        while let Some((nodes, depth)) = pending.pop() {
+            ensure!(depth <= MAX_NESTING, "its subgraphs are nested over {MAX_NESTING} deep");
+            pending.extend(nodes.iter().flat_map(Node::subgraphs).map(|it| (&it.nodes, depth + 1)));
+        }
+        Ok(())
+    }
+
     /// Those of subgraphs too.
     pub fn all_nodes(&self) -> Vec<&Node> {
         let (mut all, mut visited): (Vec<&Node>, _) = (self.nodes.iter().collect(), 0);

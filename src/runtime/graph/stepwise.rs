@@ -38,7 +38,7 @@ impl Graph {
                         let band = producers
                             .get(&**bias.inputs.first()?)
                             .filter(|it| it.op_type == "Trilu" && rest.is_empty())?;
-                        let window = 1 - constant(band.inputs.get(1)?)?;
+                        let window = 1_i64.checked_sub(constant(band.inputs.get(1)?)?)?;
                         node.attributes.insert("window".into(), Attribute::Int(window));
                     }
                     caches += 1;

@@ -102,7 +102,7 @@ impl<'a> Attributes<'a> {
     }
 }
 
-/// No size is so large that sums and products of a few could overflow.
+/// No size is so large that the product of two could overflow. Times an axis of a tensor, it can.
 pub fn to_size(name: &str, size: i64) -> Result<usize> {
     let fits = u32::try_from(size).ok().filter(|&size| size < 1 << 31);
     Ok(fits.with_context(|| format!("{name:?} cannot hold the size {size}"))? as usize)

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
+use crate::runtime::program::limits::MAX_VIEWS;
 use crate::runtime::program::{
     Builder, Conv, Function, Instruction, Normalize, Op, Primitive, Program, Reducer, Value, View,
     Window,
@@ -165,7 +166,9 @@ impl<'a> Matcher<'a> {
             self.producer(rows),
             Vec::new(),
         );
-        while let Op::View(view @ (View::Reshape | View::Permute(_))) = &source.op {
+        while let Op::View(view @ (View::Reshape | View::Permute(_))) = &source.op
+            && views.len() < MAX_VIEWS
+        {
             let (&last_size, outer) = of(source.outputs[0]).shape.split_last()?;
             let keeps_rows = last_size == depth
                 && !matches!(view, View::Permute(axes) if axes[outer.len()] != outer.len());

@@ -15,6 +15,7 @@ use site::Site;
 pub use site::resolve_axis;
 
 use super::graph::{Dim, Graph, NamedTensors, Node, Opsets, Role, ValueInfo};
+use super::program::limits::MAX_INSTRUCTIONS;
 use super::program::{Builder, Program, Type, Value};
 use super::tensor::{DType, Tensor};
 
@@ -85,6 +86,7 @@ impl error::Error for Unsupported {}
 
 /// Fails with a list of all the operators in `graph` that cannot be lowered.
 pub fn check_operators(graph: &Graph) -> Result<()> {
+    graph.check_nesting()?;
     let version = graph.opsets.0.get("").copied().unwrap_or(NEWEST_OPSET);
     ensure!(
         version <= NEWEST_OPSET,
@@ -159,6 +161,9 @@ pub fn infer_types<'a>(
     tensors: &'a NamedTensors,
     inputs: &[Type],
 ) -> (HashMap<&'a str, Type>, Option<Error>) {
+    if let Err(error) = graph.check_nesting() {
+        return (HashMap::new(), Some(error));
+    }
     let mut it = Lowering::new(&graph.opsets, tensors, Mode::Inference { seed: 0 });
     for (info, of) in graph.inputs.iter().zip(inputs) {
         it.values.insert(&info.name, it.b.input(of.clone()));
@@ -199,6 +204,11 @@ impl<'a> Lowering<'a> {
 
     /// If it fails, other nodes can still follow.
     pub fn node(&mut self, node: &'a Node) -> Result<()> {
+        // Loops may repeat nodes that write nothing.
+        ensure!(
+            self.nodes_done < MAX_INSTRUCTIONS as u64,
+            "the model unrolls to more than the {MAX_INSTRUCTIONS} nodes allowed"
+        );
         self.b.enter(node.label());
         let results = Site::new(self, node).and_then(Site::lower);
         let results =

@@ -24,11 +24,13 @@ impl Step {
             }
             Primitive::Conv(conv, _) | Primitive::Integer(Integer { conv: Some(conv), .. }) => {
                 let pooled = conv.pool.map_or(1, |[tall, wide]| (tall * wide) as u64);
-                2 * results * pooled * patch(&self.inputs[1].layout.shape)
+                (2 * results * pooled).saturating_mul(patch(&self.inputs[1].layout.shape))
             }
             Primitive::ConvInputGrad(_) => 2 * count(1) * patch(&self.inputs[0].layout.shape),
             Primitive::ConvWeightGrad(_) => 2 * count(1) * patch(&self.outputs[0].layout.shape),
-            Primitive::MaxPool(window) => results * (window.kernel[0] * window.kernel[1]) as u64,
+            Primitive::MaxPool(window) => {
+                results.saturating_mul((window.kernel[0] * window.kernel[1]) as u64)
+            }
             Primitive::Resample { taps, .. } => {
                 2 * results / taps.len().max(1) as u64
                     * taps.iter().map(Vec::len).sum::<usize>() as u64

@@ -3,9 +3,8 @@
 //! The floats then never reach memory. Every thread needs all of them, so they would be four times
 //! as much to pass between cores.
 
-use crate::runtime::program::{
-    Function, Instruction, Levels, Op, Primitive, Program, Type, Value, View,
-};
+use super::views::{retyped, under_views};
+use crate::runtime::program::{Function, Instruction, Levels, Op, Primitive, Program, Value};
 use crate::runtime::tensor::DType;
 
 pub fn fuse(program: &mut Program) {
@@ -51,36 +50,5 @@ fn find(program: &Program, producers: &[usize], factor: Value) -> Option<Found> 
         bytes: cast.inputs[0],
         levels: Levels { scale, shift },
         views,
-    })
-}
-
-/// What `value` is a view of, and the views from the last to the first.
-pub fn under_views(
-    program: &Program,
-    producers: &[usize],
-    mut value: Value,
-) -> (Value, Vec<Instruction>) {
-    let mut views = Vec::new();
-    while let view @ Instruction { op: Op::View(how), .. } =
-        &program.instructions[producers[value.index()]]
-        && *how != View::Reinterpret
-    {
-        views.push(view.clone());
-        value = view.inputs[0];
-    }
-    (value, views)
-}
-
-/// Those `views` of `source`, which has another type.
-pub fn retyped(program: &mut Program, source: Value, views: Vec<Instruction>) -> Value {
-    views.into_iter().rev().fold(source, |source, view| {
-        let of = Type::new(program.type_of(source).dtype, &program.type_of(view.outputs[0]).shape);
-        let result = program.add_value(of);
-        program.instructions.push(Instruction {
-            inputs: vec![source],
-            outputs: vec![result],
-            ..view
-        });
-        result
     })
 }

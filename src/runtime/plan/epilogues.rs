@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 
+use super::views::private_source;
 use crate::runtime::program::{
     Epilogue, Function, Instruction, Integer, Op, Primitive, Program, Value, View,
 };
@@ -34,23 +35,12 @@ impl Pass<'_> {
         &self.program.instructions[self.producers[value.index()]]
     }
 
-    /// What `value` is a reshape of, if nothing else reads any form of it.
-    fn private_source(&self, mut value: Value) -> Option<Value> {
-        while self.uses[value.index()] == 1 {
-            let Instruction { op: Op::View(View::Reshape), inputs, .. } = self.producer(value)
-            else {
-                return Some(value);
-            };
-            value = inputs[0];
-        }
-        None
-    }
-
     /// Has the producer of input `side` do the work of instruction `index`, if it can.
     fn absorb(&mut self, index: usize, side: usize) -> Option<()> {
         let follower = self.program.instructions[index].clone();
         let (function, seen) = (follower.function()?, *follower.inputs.get(side)?);
-        let (product, other) = (self.private_source(seen)?, follower.inputs.get(1 - side).copied());
+        let product = private_source(self.program, &self.producers, &self.uses, seen)?;
+        let other = follower.inputs.get(1 - side).copied();
         let mut fused =
             Some(self.producer(product).clone()).filter(|it| it.outputs[0] == product)?;
         self.program.type_of(product).dtype.is_float().then_some(())?;

@@ -4,6 +4,7 @@
 //! become part of it; the rest stay as they are.
 
 use super::CHANNELS_LAST;
+use super::views::{private_source, under_views};
 use crate::runtime::program::{
     Activations, Affine, Function, Instruction, Integer, MAX_INTEGER_DEPTH, Op, Primitive, Program,
     Steps, Type, Value, View,
@@ -96,12 +97,7 @@ impl Pass<'_> {
     }
 
     fn dequantized(&self, last: Value) -> Option<Dequantized> {
-        let (mut value, mut views) = (last, Vec::new());
-        while let view @ Instruction { op: Op::View(how), .. } = self.producer(value) {
-            (*how != View::Reinterpret).then_some(())?;
-            views.push(view.clone());
-            value = view.inputs[0];
-        }
+        let (mut value, views) = under_views(self.program, &self.producers, last);
         let scale = self.peel(&mut value, Function::Mul)?;
         let zero = self.peel(&mut value, Function::Sub);
         let cast = Some(self.producer(value)).filter(|it| it.function() == Some(Function::Cast))?;
@@ -154,17 +150,12 @@ impl Pass<'_> {
     }
 
     /// The integer product that `value` is a reshape of, if nothing else reads any form of it.
-    fn private_product(&self, mut value: Value) -> Option<(usize, Integer)> {
-        while self.uses[value.index()] == 1 {
-            match self.producer(value) {
-                Instruction { op: Op::View(View::Reshape), inputs, .. } => value = inputs[0],
-                Instruction { op: Op::Compute(Primitive::Integer(it)), .. } => {
-                    return Some((self.producers[value.index()], *it));
-                }
-                _ => break,
-            }
-        }
-        None
+    fn private_product(&self, value: Value) -> Option<(usize, Integer)> {
+        let source = private_source(self.program, &self.producers, &self.uses, value)?;
+        let Op::Compute(Primitive::Integer(product)) = self.producer(source).op else {
+            return None;
+        };
+        Some((self.producers[source.index()], product))
     }
 
     /// Changes the product at `at`, and has instruction `index` give its result.

@@ -7,6 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::{Buffer, CHANNELS_LAST, Operand, Plan, Step};
+use crate::runtime::program::limits::MAX_TABLE_LENGTH;
 use crate::runtime::program::{Instruction, Op, Primitive, Program, Type, Value};
 use crate::runtime::tensor::{Layout, Tensor};
 
@@ -174,7 +175,9 @@ impl Pass<'_> {
         if let Some(copy) = self.copies.get(&key) {
             return copy.clone();
         }
-        let copy = match self.plan.constant(&operand) {
+        // A huge broadcast is left to the arena, which is refused if there is no room for it.
+        let is_modest = |it: &Tensor| it.count() <= it.stored_count().max(MAX_TABLE_LENGTH);
+        let copy = match self.plan.constant(&operand).filter(is_modest) {
             Some(tensor) => {
                 let in_order = tensor.view(operand.layout.permuted(order));
                 let flat = Tensor::from_bytes(operand.dtype, &[tensor.count()], in_order.bytes())

@@ -30,6 +30,7 @@ mod integers;
 mod layouts;
 mod narrowing;
 mod updates;
+mod views;
 
 use std::sync::Arc;
 

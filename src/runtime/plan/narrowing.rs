@@ -5,10 +5,8 @@
 
 use std::collections::HashMap;
 
-use super::decoding::{retyped, under_views};
-use crate::runtime::program::{
-    Expression, Function, Instruction, Op, Primitive, Program, Type, Value,
-};
+use super::views::{retyped, under_views};
+use crate::runtime::program::{Expression, Function, Instruction, Op, Primitive, Program, Type};
 use crate::runtime::tensor::DType;
 
 fn is_product(instruction: &Instruction) -> bool {
@@ -26,6 +24,7 @@ pub fn round_factors(program: &mut Program, dtype: DType) {
     }
     super::attention::fuse(program);
     let (producers, mut rounded) = (program.producers(), HashMap::new());
+    let is_quantized = quantized_values(program);
     let products = program
         .instructions
         .iter()
@@ -39,8 +38,7 @@ pub fn round_factors(program: &mut Program, dtype: DType) {
         )
     });
     let products = Vec::from_iter(
-        products
-            .filter(|it| !it.2.iter().any(|factor| is_quantized(program, &producers, factor.0))),
+        products.filter(|it| !it.2.iter().any(|factor| is_quantized[factor.0.index()])),
     );
     for (index, node, factors) in products {
         for (side, (source, views)) in factors.into_iter().enumerate() {
@@ -64,17 +62,23 @@ pub fn round_factors(program: &mut Program, dtype: DType) {
     program.tidy();
 }
 
-/// Whether `value` is made from constant codes or integers, which have kernels of their own.
-fn is_quantized(program: &Program, producers: &[usize], value: Value) -> bool {
-    let steps = program.ancestry(value, producers, |op| {
-        !matches!(
-            op,
-            Op::Input(_) | Op::Stored(_) | Op::Compute(Primitive::MatMul(..) | Primitive::Conv(..))
-        )
-    });
-    steps.into_iter().flatten().any(|it| {
-        matches!(&program.instructions[it].op, Op::Constant(it) if it.is_quantized() || matches!(it.dtype(), DType::I8 | DType::U8))
-    })
+/// For each value, whether it is made from constant codes or integers, which have kernels of their own.
+fn quantized_values(program: &Program) -> Vec<bool> {
+    // `None` for what is no weight, since it depends on data or on a product.
+    let mut found = vec![None; program.types.len()];
+    for Instruction { op, inputs, outputs, .. } in &program.instructions {
+        let is_quantized = match op {
+            Op::Input(_)
+            | Op::Stored(_)
+            | Op::Compute(Primitive::MatMul(..) | Primitive::Conv(..)) => None,
+            Op::Constant(it) => {
+                Some(it.is_quantized() || matches!(it.dtype(), DType::I8 | DType::U8))
+            }
+            _ => inputs.iter().try_fold(false, |any, x| found[x.index()].map(|it: bool| any || it)),
+        };
+        outputs.iter().for_each(|y| found[y.index()] = is_quantized);
+    }
+    found.into_iter().map(|it| it == Some(true)).collect()
 }
 
 /// For a device that takes `dtypes` as they are. It must come before constants are folded, which would store them in f32.

@@ -138,6 +138,7 @@ impl Builder {
     /// Along the last axis.
     pub fn normalize(&mut self, normalize: Normalize, x: Value) -> Result<Value> {
         self.float_dtype(&[x])?;
+        ensure!(self.rank(x) >= 1, "a norm needs an axis, but was given a scalar");
         self.compute_wide(Primitive::Normalize(normalize), &[x], self.shape(x))
     }
 
@@ -242,12 +243,10 @@ impl Builder {
         let [batch, channels, height, width] = self.image_shape(images)?;
         window.check([height, width])?;
         let size = window.output([height, width]);
-        for (axis, pixels) in [height, width].into_iter().enumerate() {
-            let sees_image = |place| {
-                (0..window.kernel[axis]).any(|tap| window.pixel(axis, place, tap, pixels).is_some())
-            };
-            ensure!((0..size[axis]).all(sees_image), "the pads leave a window with no pixel in it");
-        }
+        ensure!(
+            window.always_meets([height, width]),
+            "the pads leave a window with no pixel in it"
+        );
         self.float_dtype(&[images])?;
         let shape = vec![batch, channels, size[0], size[1]];
         let wide = self.widen(images)?;

@@ -1,11 +1,13 @@
 //! Writes programs. Whatever depends on small constants alone is computed here and now, which is
 //! how shape arithmetic disappears.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
+use super::known::Known;
+use super::limits::{MAX_INSTRUCTIONS, table_length};
 use super::{Instruction, Op, Primitive, Program, Type, Value, View};
 use crate::runtime::reference;
 use crate::runtime::tensor::{DType, Scalar, Tensor, element_count};
@@ -13,13 +15,11 @@ use crate::runtime::tensor::{DType, Scalar, Tensor, element_count};
 /// Folding runs on the slow reference and keeps its results in the program, so it stops here.
 const MAX_FOLDED_ELEMENTS: usize = 1 << 12;
 
-/// Bounds the tables of positions that are made while lowering.
-pub const MAX_COUNTED: usize = 1 << 28;
-
 #[derive(Default)]
 pub struct Builder {
     program: Program,
     producers: Vec<usize>,
+    pub(super) known: Known,
     stored: HashMap<String, Value>,
     node: Arc<str>,
 }
@@ -56,23 +56,22 @@ impl Builder {
 
     /// 0, 1, 2 and so on, with `trailing` axes of size 1 after them.
     pub fn count_up(&mut self, dtype: DType, count: usize, trailing: usize) -> Result<Value> {
-        ensure!(
-            count <= MAX_COUNTED,
-            "{count} is more than the 2^28 positions that an axis may have here"
-        );
-        let shape = [vec![count], vec![1; trailing]].concat();
+        let shape = [vec![table_length(&[count])?], vec![1; trailing]].concat();
         element_count(&shape)?;
         let numbers = (0..count).map(|number| Scalar::Int(number as i128));
         Ok(self.constant(Tensor::from_scalars(dtype, &shape, numbers)))
     }
 
-    /// Makes `value` the stored tensor `name` once the run is over.
+    /// Makes `value` the stored tensor `name` once the run is over. The last call for a name counts.
     pub fn update(&mut self, name: &str, value: Value) {
-        self.program.updates.retain(|(earlier, _)| earlier != name);
         self.program.updates.push((name.to_owned(), value));
     }
 
     pub fn finish(mut self, outputs: &[Value]) -> Program {
+        let (updates, mut seen) = (&mut self.program.updates, HashSet::new());
+        updates.reverse();
+        updates.retain(|(name, _)| seen.insert(name.clone()));
+        updates.reverse();
         self.program.outputs = outputs.to_vec();
         self.program.tidy();
         self.program
@@ -107,42 +106,18 @@ impl Builder {
         self.program.type_of(value).shape.len()
     }
 
-    /// The elements of `value`, if they are at hand.
-    pub fn known_now(&self, value: Value) -> Option<Tensor> {
-        match self.producer(value) {
-            Instruction { op: Op::Constant(tensor), .. } => Some(tensor.clone()),
-            Instruction { op: Op::View(view @ View::Broadcast), inputs, .. } => {
-                Some(view.of(&self.known_now(inputs[0])?, self.program.type_of(value)))
-            }
-            _ => None,
-        }
-    }
-
-    /// The elements of `value`, however large, if they depend on constants alone.
-    pub fn work_out(&self, value: Value) -> Result<Option<Tensor>> {
-        let is_fixed = |op: &Op| !matches!(op, Op::Input(_) | Op::Stored(_));
-        let Some(steps) = self.program.ancestry(value, &self.producers, is_fixed) else {
-            return Ok(None);
-        };
-        let mut values: HashMap<Value, Tensor> = HashMap::new();
-        for Instruction { op, inputs, outputs, .. } in
-            steps.iter().map(|&it| &self.program.instructions[it])
-        {
-            let inputs: Vec<Tensor> = inputs.iter().map(|x| values[x].clone()).collect();
-            let types: Vec<Type> = outputs.iter().map(|&y| self.type_of(y)).collect();
-            let results = match op {
-                Op::Constant(tensor) => vec![tensor.clone()],
-                Op::View(view) => vec![view.of(&inputs[0], &types[0])],
-                Op::Compute(primitive) => reference::compute(primitive, &inputs, &types)?,
-                Op::Input(_) | Op::Stored(_) => return Ok(None),
-            };
-            values.extend(outputs.iter().copied().zip(results));
-        }
-        Ok(values.remove(&value))
+    /// Fails if the program has grown too long.
+    pub fn check_length(&self) -> Result<()> {
+        ensure!(
+            self.program.instructions.len() < MAX_INSTRUCTIONS,
+            "the model unrolls to more than the {MAX_INSTRUCTIONS} instructions allowed"
+        );
+        Ok(())
     }
 
     /// Appends `op`, whose results the caller has worked out to be of `types`.
     pub fn push(&mut self, op: Op, inputs: &[Value], types: &[Type]) -> Result<Vec<Value>> {
+        self.check_length()?;
         for of in types {
             element_count(&of.shape)?;
         }
@@ -219,6 +194,7 @@ impl Builder {
     fn append(&mut self, op: Op, inputs: &[Value], types: &[Type]) -> Vec<Value> {
         let first = self.program.types.len();
         let outputs: Vec<Value> = (first..first + types.len()).map(Value).collect();
+        self.known.note(&op, inputs, types.len());
         self.program.types.extend_from_slice(types);
         self.producers.resize(self.program.types.len(), self.program.instructions.len());
         self.program.instructions.push(Instruction {

@@ -10,14 +10,15 @@ mod exchanges;
 mod expression;
 pub mod formula;
 mod integer;
+mod known;
+pub mod limits;
 mod primitive;
 pub mod stages;
 mod structure;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub use builder::{Builder, MAX_COUNTED};
+pub use builder::Builder;
 pub use expression::{Argument, Expression, Function, Special, Term};
 pub use integer::{Activations, Affine, Integer, MAX_INTEGER_DEPTH, Steps};
 pub use primitive::{
@@ -139,24 +140,6 @@ impl Program {
     pub fn add_value(&mut self, of: Type) -> Value {
         self.types.push(of);
         Value(self.types.len() - 1)
-    }
-
-    /// The instructions that lead to `value`, in order. `None` if one of them is not `wanted`.
-    pub fn ancestry(
-        &self,
-        value: Value,
-        producers: &[usize],
-        wanted: impl Fn(&Op) -> bool,
-    ) -> Option<BTreeSet<usize>> {
-        let (mut found, mut pending) = (BTreeSet::new(), vec![value]);
-        while let Some(value) = pending.pop() {
-            let instruction =
-                Some(&self.instructions[producers[value.0]]).filter(|it| wanted(&it.op))?;
-            if found.insert(producers[value.0]) {
-                pending.extend(&instruction.inputs);
-            }
-        }
-        Some(found)
     }
 
     /// The values that outlive a run.

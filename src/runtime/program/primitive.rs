@@ -240,6 +240,20 @@ impl Window {
         [0, 1].map(|axis| (self.padded(size)[axis] - self.span(axis)) / self.stride[axis] + 1)
     }
 
+    /// Whether the window has a pixel under it at each of its places on an image of `size`.
+    pub fn always_meets(&self, size: [usize; 2]) -> bool {
+        [0, 1].into_iter().all(|axis| {
+            let (places, stride) = (self.output(size)[axis], self.stride[axis]);
+            let meets = |place: usize| {
+                let padding = self.pad_before[axis].saturating_sub(place * stride);
+                let tap = padding.div_ceil(self.dilation[axis]);
+                tap < self.kernel[axis] && self.pixel(axis, place, tap, size[axis]).is_some()
+            };
+            // The places between these start on a pixel.
+            (0..places.min(self.pad_before[axis].div_ceil(stride))).chain([places - 1]).all(meets)
+        })
+    }
+
     /// The pixel under `tap` when the window is at `place`, unless that is padding.
     #[inline]
     pub fn pixel(&self, axis: usize, place: usize, tap: usize, size: usize) -> Option<usize> {

@@ -5,7 +5,8 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 
 use super::formula::{Formula, cast};
-use super::{Builder, Function, MAX_COUNTED, Op, Primitive, Type, Value, View};
+use super::limits::table_length;
+use super::{Builder, Function, Op, Primitive, Type, Value, View};
 use crate::runtime::tensor::{DType, Tensor, broadcast_shapes, element_count};
 
 impl Builder {
@@ -193,9 +194,8 @@ impl Builder {
         axis: usize,
         places: impl ExactSizeIterator<Item = usize>,
     ) -> Result<Value> {
-        ensure!(places.len() <= MAX_COUNTED, "{} places are too many to pick", places.len());
-        let indices =
-            self.constant(Tensor::new(&[places.len()], places.map(|it| it as i64).collect()));
+        let count = table_length(&[places.len()])?;
+        let indices = self.constant(Tensor::new(&[count], places.map(|it| it as i64).collect()));
         self.gather(x, axis, indices)
     }
 

@@ -7,10 +7,10 @@ use crate::runtime::Session;
 use crate::runtime::graph::{Dim, Node, Subgraph};
 use crate::runtime::lower::{Attributes, resolve_axis};
 use crate::runtime::program::Type;
-use crate::runtime::tensor::{DType, Scalar, Tensor};
+use crate::runtime::tensor::{DType, Scalar, Tensor, element_count};
 
-/// Stops a loop whose condition never fails.
-const MAX_ITERATIONS: usize = 10_000_000;
+/// Of all the loops and scans in one run together, since they may nest.
+const MAX_PASSES: usize = 2_000_000;
 
 /// A node being run.
 struct Control<'a, 'r> {
@@ -54,6 +54,23 @@ impl<'a> Runner<'a> {
     }
 }
 
+fn check_passes(passes: i128) -> Result<()> {
+    ensure!(
+        passes <= MAX_PASSES as i128,
+        "the model's loops make more than the {MAX_PASSES} passes allowed"
+    );
+    Ok(())
+}
+
+/// Whether the body of a loop gives its condition back as it came, so that only the count can end it.
+fn keeps_condition(body: &Subgraph) -> bool {
+    let (given, returned) = (body.inputs.get(1), body.outputs.first());
+    let passes_it_on = |it: &Node| {
+        it.op_type == "Identity" && (it.inputs.first(), it.outputs.first()) == (given, returned)
+    };
+    given == returned || body.nodes.iter().any(passes_it_on)
+}
+
 fn single(tensor: &Tensor) -> Result<Scalar> {
     tensor
         .scalars()
@@ -70,25 +87,28 @@ fn slice(tensor: &Tensor, axis: usize, index: usize) -> Tensor {
     tensor.view(layout)
 }
 
+/// With 0 for each size that is not stated.
+fn declared_type(body: &Subgraph, name: &str) -> Type {
+    let declared = body.declared.iter().find(|it| it.name == name);
+    let dims = declared.iter().flat_map(|it| it.dims());
+    let shape = dims.map(|dim| if let Dim::Fixed(size) = dim { *size } else { 0 }).collect();
+    Type { dtype: declared.map_or(DType::F32, |it| it.dtype), shape }
+}
+
 /// Joins along a new `axis` what `body` gave as its output `index` in each pass.
 fn stack(parts: &[Tensor], axis: i64, body: &Subgraph, index: usize) -> Result<Tensor> {
-    let declared = body.declared.iter().find(|it| it.name == body.outputs[index]);
-    let sizes = declared
-        .iter()
-        .flat_map(|it| it.dims())
-        .map(|dim| if let Dim::Fixed(size) = dim { *size } else { 0 });
-    let of = parts.first().map_or(
-        Type { dtype: declared.map_or(DType::F32, |it| it.dtype), shape: sizes.collect() },
-        Type::of,
-    );
+    let of = parts.first().map_or_else(|| declared_type(body, &body.outputs[index]), Type::of);
     ensure!(
         parts.iter().all(|it| Type::of(it) == of),
         "{:?} changes its shape from pass to pass",
         body.outputs[index]
     );
-    let bytes = parts.iter().map(Tensor::bytes).collect::<Vec<_>>().concat();
-    let stacked =
-        Tensor::from_bytes(of.dtype, &[&[parts.len()], &of.shape[..]].concat(), bytes.into())?;
+    let (shape, mut bytes) = ([&[parts.len()], &of.shape[..]].concat(), Vec::new());
+    bytes
+        .try_reserve_exact(element_count(&shape)? * of.dtype.size_bytes())
+        .with_context(|| format!("there is no memory for an output of {shape:?}"))?;
+    parts.iter().for_each(|it| bytes.extend_from_slice(&it.bytes()));
+    let stacked = Tensor::from_bytes(of.dtype, &shape, bytes.into())?;
     let mut order: Vec<usize> = (1..=of.shape.len()).collect();
     order.insert(resolve_axis(axis, of.shape.len() + 1)?, 0);
     Ok(stacked.view(stacked.layout().permuted(&order)))
@@ -98,6 +118,11 @@ impl<'a> Control<'a, '_> {
     /// The inputs from the `first` on.
     fn required(&self, first: usize) -> Result<Vec<Tensor>> {
         self.inputs.iter().skip(first).map(|it| it.clone().context("an input is missing")).collect()
+    }
+
+    fn count_passes(&mut self, passes: usize) -> Result<()> {
+        self.runner.passes += passes;
+        check_passes(self.runner.passes as i128)
     }
 
     fn call(&mut self, body: &'a Subgraph, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
@@ -131,15 +156,16 @@ impl<'a> Control<'a, '_> {
                 Vec::new();
                 body.outputs.len().checked_sub(kept).context("its body gives too few outputs")?
             ];
-        for pass in (0..).take_while(|&pass| (pass as i128) < count) {
+        if keeps_condition(body) && single(&goes_on)?.is_true() {
+            check_passes(count)?;
+        }
+        for pass in (0_i64..).take_while(|&pass| i128::from(pass) < count) {
             if !single(&goes_on)?.is_true() {
                 break;
             }
-            ensure!(pass < MAX_ITERATIONS, "it has not ended after {MAX_ITERATIONS} passes");
-            carried = self.call(
-                body,
-                [vec![Tensor::new(&[], vec![pass as i64]), goes_on], carried].concat(),
-            )?;
+            self.count_passes(1)?;
+            carried =
+                self.call(body, [vec![Tensor::new(&[], vec![pass]), goes_on], carried].concat())?;
             collected.iter_mut().zip(carried.split_off(kept)).for_each(|(all, one)| all.push(one));
             goes_on = carried.remove(0);
         }
@@ -176,10 +202,15 @@ impl<'a> Control<'a, '_> {
             "its sequences differ in length"
         );
 
+        self.count_passes(steps)?;
         let mut collected = vec![Vec::new(); body.outputs.len() - kept];
         for step in 0..steps {
             let place = |at| {
-                if input_direction(at) + old_direction(at) == 0 { step } else { steps - 1 - step }
+                if [input_direction(at), old_direction(at)] == [0, 0] {
+                    step
+                } else {
+                    steps - 1 - step
+                }
             };
             states.extend((0..scanned).map(|at| slice(&sequences[at], axes[at], place(at))));
             states = self.call(body, states)?;
@@ -204,6 +235,7 @@ impl<'a> Control<'a, '_> {
         }) else {
             bail!("it needs one batch of sequences of one length");
         };
+        self.count_passes(batch)?;
         let mut collected = vec![Vec::new(); body.outputs.len()];
         for sequence in 0..batch {
             let outputs = self.scan(inputs.iter().map(|it| slice(it, 0, sequence)).collect())?;

@@ -7,10 +7,11 @@
 mod control;
 mod segment;
 
+use std::cell::LazyCell;
 use std::collections::{HashMap, VecDeque};
 
 use anyhow::{Context, Result};
-use segment::Segment;
+use segment::{Readers, Segment};
 
 use super::Session;
 use super::graph::{Graph, NamedTensors, Node};
@@ -26,6 +27,8 @@ pub struct Runner<'a> {
     tensors: &'a NamedTensors,
     seed: u64,
     segments: VecDeque<Segment<'a>>,
+    /// Those that all loops and scans have made in this run.
+    passes: usize,
     /// If this is set before the first run, every run adds its products with constant weights.
     pub sightings: Option<Vec<Sighting>>,
 }
@@ -62,7 +65,7 @@ impl<'a> Runner<'a> {
     /// All its runs must be in one session.
     pub fn new(graph: &'a Graph, tensors: &'a NamedTensors, seed: u64) -> Result<Self> {
         check_operators(graph)?;
-        Ok(Self { graph, tensors, seed, segments: VecDeque::new(), sightings: None })
+        Ok(Self { graph, tensors, seed, segments: VecDeque::new(), passes: 0, sightings: None })
     }
 
     /// Frees its plans, for a session that goes on.
@@ -73,6 +76,7 @@ impl<'a> Runner<'a> {
     /// `inputs` and the outputs are in the graph's order.
     pub fn run(&mut self, session: &mut Session, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let (graph, mut scope) = (self.graph, Scope::new());
+        self.passes = 0;
         check_inputs(&graph.inputs, &inputs.iter().map(Type::of).collect::<Vec<_>>())?;
         bind(&mut scope, graph.inputs.iter().map(|it| &it.name), inputs.to_vec());
         let outputs: Vec<&str> = graph.outputs.iter().map(|it| it.name.as_str()).collect();
@@ -86,11 +90,12 @@ impl<'a> Runner<'a> {
         outputs: &[&'a str],
         mut scope: Scope<'a>,
     ) -> Result<Vec<Tensor>> {
+        let readers = LazyCell::new(move || Readers::of(nodes, outputs));
         while let [first, ..] = nodes {
             let kept = self.segments.iter().rposition(|it| it.fits(first, &scope));
             let segment = match kept.and_then(|index| self.segments.remove(index)) {
                 Some(segment) => segment,
-                None => Segment::lower(self, session, nodes, outputs, &scope)?,
+                None => Segment::lower(self, session, nodes, &readers, &scope)?,
             };
             nodes = &nodes[segment.length..];
             let ran = segment.run(self, session, &mut scope);

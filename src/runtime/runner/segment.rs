@@ -1,6 +1,6 @@
 //! A run of nodes that lower together, with what the lowering assumed.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -32,6 +32,23 @@ struct Work<'a> {
     watched: Vec<(Tensor, Option<Conv>)>,
 }
 
+/// For each value that some nodes read or give out, how many of them stand from its last reader on.
+pub struct Readers<'a>(HashMap<&'a str, usize>);
+
+impl<'a> Readers<'a> {
+    pub fn of(nodes: &'a [Node], outputs: &[&'a str]) -> Self {
+        let reads = nodes.iter().enumerate().flat_map(|(index, node)| {
+            node.reads().into_iter().map(move |name| (name, nodes.len() - index))
+        });
+        Self(reads.chain(outputs.iter().map(|&name| (name, 0))).collect())
+    }
+
+    /// Whether `name` is still wanted when only the last `left` nodes have yet to run.
+    fn want(&self, name: &str, left: usize) -> bool {
+        self.0.get(name).is_some_and(|&it| it <= left)
+    }
+}
+
 /// The input of each product with constant weights.
 fn products(b: &Builder) -> (Vec<Value>, Vec<(Tensor, Option<Conv>)>) {
     let found = b.instructions().iter().filter_map(|instruction| {
@@ -53,12 +70,12 @@ fn products(b: &Builder) -> (Vec<Value>, Vec<(Tensor, Option<Conv>)>) {
 }
 
 impl<'a> Segment<'a> {
-    /// Takes as many of `nodes` as it can, and at least one. `outputs` are wanted after the last.
+    /// Takes as many of `nodes` as it can, and at least one.  They are the last of those that `readers` knows.
     pub fn lower(
         runner: &Runner<'a>,
         session: &mut Session,
         nodes: &'a [Node],
-        outputs: &[&'a str],
+        readers: &Readers,
         scope: &Scope<'a>,
     ) -> Result<Self> {
         let start = Instant::now();
@@ -85,14 +102,12 @@ impl<'a> Segment<'a> {
             return Ok(Self { length: 1, ..it });
         }
         let (own, later) = nodes.split_at(it.length);
-        let wanted: HashSet<&str> =
-            later.iter().flat_map(Node::reads).chain(outputs.iter().copied()).collect();
         let (mut outputs, mut values, mut constants) = (Vec::new(), Vec::new(), Vec::new());
         for name in own
             .iter()
             .flat_map(|node| &node.outputs)
             .map(String::as_str)
-            .filter(|it| wanted.contains(it))
+            .filter(|it| readers.want(it, later.len()))
         {
             let value = lowering.value(name)?;
             match lowering.b.known_now(value) {

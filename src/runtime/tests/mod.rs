@@ -5,6 +5,7 @@ mod axes;
 mod case;
 mod integers;
 mod kernels;
+mod limits;
 mod operators;
 mod plans;
 mod runner;

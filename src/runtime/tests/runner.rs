@@ -5,7 +5,7 @@ use crate::runtime::graph::{Attribute, Graph, NamedTensors, Node, Subgraph, Valu
 use crate::runtime::tensor::{DType, Tensor};
 use crate::runtime::{Device, Runner, Session};
 
-fn graph(inputs: &[(&str, DType)], nodes: Vec<Node>) -> Graph {
+pub fn graph(inputs: &[(&str, DType)], nodes: Vec<Node>) -> Graph {
     let info = |&(name, dtype): &(&str, DType)| ValueInfo { name: name.into(), dtype, shape: None };
     let (inputs, outputs) = (inputs.iter().map(info).collect(), vec![info(&("y", DType::F32))]);
     Graph { inputs, nodes, outputs, ..Graph::default() }

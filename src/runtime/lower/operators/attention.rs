@@ -4,6 +4,7 @@ use super::prelude::*;
 use super::shapes::repeat;
 use super::sources::above_diagonal;
 use crate::runtime::program::{Reducer, Scale, Type};
+use crate::runtime::tensor::element_count;
 
 pub const RULES: Rules = &[
     ("Attention", attention),
@@ -226,6 +227,7 @@ fn cached_attention(site: &mut Site) -> Result<Value> {
     let (window, scale) = (given.count("window", Some(capacity))?, given.float("scale", 0.0)?);
     let (query, dtype) = (split_heads(site, query, heads)?, site.dtype(query));
     let batch = site.shape(query)[0];
+    element_count(&[batch, shared, capacity])?;
     // Each head's positions lie side by side, so that it reads them in one run.
     let rows = site.shared(format!("rows {:?}", (positions, batch, shared, capacity)), |b| {
         let firsts = b.count_up(DType::I64, batch * shared, 1)?;
@@ -235,6 +237,7 @@ fn cached_attention(site: &mut Site) -> Result<Value> {
     let mut cached = |kind: &str, fresh: Value| {
         let fresh = split_heads(site, fresh, shared)?;
         let shape = [batch, shared, capacity, site.shape(fresh)[3]];
+        element_count(&shape)?;
         let name = format!("{kind} {number} {dtype} {shape:?}");
         let old = site.stored(&name, Type::new(dtype, &[batch * shared * capacity, shape[3]]));
         let new = site.scatter(old, rows, fresh, None)?;
@@ -319,6 +322,7 @@ fn linear_attention(site: &mut Site) -> Result<Value> {
     };
     let (mut outputs, mut states) = (Vec::new(), Vec::new());
     site.dims::<4>(state)?;
+    check_unrolled(steps, "time steps")?;
     for step in 0..steps {
         let (q, k, mut v) = (
             site.slice(query, 2, step, 1)?,

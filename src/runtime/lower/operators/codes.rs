@@ -1,7 +1,7 @@
 //! Constant integers with constant scales, as the codes that kernels keep packed.
 
 use super::prelude::*;
-use super::quantized::centred;
+
 use crate::runtime::program::{Activations, Conv, Integer, MAX_INTEGER_DEPTH, Primitive, Type};
 use crate::runtime::tensor::{Coded, Scheme};
 
@@ -15,6 +15,11 @@ pub enum Spread {
     },
     /// As NumPy would repeat them.
     Broadcast,
+}
+
+/// `x - zero` in f32.
+pub fn centred(x: Value, zero: Option<Value>) -> Formula {
+    zero.map_or(cast(x, DType::F32), |zero| cast(x, DType::F32) - cast(zero, DType::F32))
 }
 
 /// The scales and the zero points, if they are constant and the latter whole.
@@ -42,6 +47,7 @@ pub fn dequantized(
     spread: Spread,
 ) -> Option<Coded> {
     let known = b.known_now(x).filter(|it| it.shape().len() >= 2 && it.count() > 0)?;
+    b.check_workable(x).ok()?;
     let codes = match known.whole_coded().and_then(|it| it.unscaled()) {
         Some(narrow) => narrow,
         None if known.dtype().size_bytes() == 1 && known.dtype() != DType::Bool => {

@@ -3,7 +3,7 @@
 //! branch is chosen from the results of both.
 
 use super::prelude::*;
-use crate::runtime::lower::{Deferred, resolve_axis};
+use crate::runtime::lower::Deferred;
 use crate::runtime::tensor::Scalar;
 
 pub const RULES: Rules = &[
@@ -45,12 +45,12 @@ fn branch(site: &mut Site) -> Result<Value> {
 }
 
 /// Each pass becomes instructions of its own.
-const MAX_UNROLLED: usize = 4096;
+const MAX_TRAINED_PASSES: usize = 4096;
 
 fn check_passes(passes: usize) -> Result<()> {
     ensure!(
-        passes <= MAX_UNROLLED,
-        "a loop that is trained may make at most {MAX_UNROLLED} passes"
+        passes <= MAX_TRAINED_PASSES,
+        "a loop that is trained may make at most {MAX_TRAINED_PASSES} passes"
     );
     Ok(())
 }

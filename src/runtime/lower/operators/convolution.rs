@@ -21,7 +21,7 @@ impl Slide {
     pub const STILL: Self = Self { kernel: 1, stride: 1, dilation: 1, pads: [0, 0] };
 
     pub fn span(self) -> usize {
-        (self.kernel - 1) * self.dilation + 1
+        (self.kernel - 1).saturating_mul(self.dilation).saturating_add(1)
     }
 
     /// How many places it takes on an axis of `size`.
@@ -137,6 +137,8 @@ pub fn convolve(
         }
         _ => {
             // Each tap of the first axis is a convolution of the rest, with that axis in the batch.
+            let outer = slides[..slides.len() - 2].iter().map(|it| it.kernel);
+            check_unrolled(outer.fold(1, usize::saturating_mul), "taps before its last two axes")?;
             let (first, batch) = (slides[0], b.shape(x)[0]);
             let (places, padded) = (first.places(b.shape(x)[2])?, b.pad(x, 2, first.pads, 0.0)?);
             let mut sum = None;
@@ -196,7 +198,8 @@ fn transposed(site: &mut Site) -> Result<Value> {
     let (phases, taps) = ((0..axes).map(|it| 3 + 2 * it), (0..axes).map(|it| 4 + 2 * it));
     let order: Vec<usize> = [0].into_iter().chain(phases).chain([2, 1]).chain(taps).collect();
     let strides: Vec<usize> = slides.iter().map(|it| it.stride).collect();
-    let filters = strides.iter().fold(groups * per_group, |all, &it| all.saturating_mul(it));
+    let filters =
+        strides.iter().chain([&groups]).fold(per_group, |all, &it| all.saturating_mul(it));
     let shape: Vec<usize> =
         [filters, channels / groups].into_iter().chain(phased.iter().map(|it| it.kernel)).collect();
     let weights = shuffle(site, weights, &parts, &order, &shape)?;

@@ -1,7 +1,7 @@
 //! The operators that pick and place elements by indices in a tensor.
 
 use super::prelude::*;
-use crate::runtime::program::MAX_COUNTED;
+
 use crate::runtime::tensor::Layout;
 
 pub const RULES: Rules = &[
@@ -24,7 +24,7 @@ pub const RULES: Rules = &[
 
 /// `indices × stride`. Looking that up checks the indices against `size`, and wraps negative ones.
 fn offsets(b: &mut Builder, indices: Value, size: usize, stride: usize) -> Result<Value> {
-    ensure!(size <= MAX_COUNTED, "an axis of {size} is too long to index");
+    table_length(&[size])?;
     let table =
         b.constant(Tensor::new(&[size], (0..size).map(|it| (it * stride) as i64).collect()));
     b.gather(table, 0, indices)

@@ -95,12 +95,15 @@ fn einsum(site: &mut Site) -> Result<Value> {
     );
     let wanted = labels_of(wanted.unwrap_or(&implied), |named| named + unnamed)?;
 
+    let mut last_use = BTreeMap::new();
+    for (at, term) in terms.iter().enumerate() {
+        last_use.extend(term.labels.iter().map(|&label| (label, at)));
+    }
+    last_use.extend(wanted.iter().map(|&label| (label, usize::MAX)));
     let mut result = terms.remove(0);
-    while !terms.is_empty() {
-        let next = terms.remove(0);
-        let later: Vec<u8> =
-            terms.iter().flat_map(|it| &it.labels).chain(&wanted).copied().collect();
-        result = result.times(site, next, &later)?;
+    for (at, next) in (1..).zip(terms) {
+        let later = last_use.iter().filter(|&(_, &last)| last > at).map(|(&label, _)| label);
+        result = result.times(site, next, &Vec::from_iter(later))?;
     }
     let result = result.keeping(site, &wanted)?;
     let order = result.axes_of(&wanted);

@@ -1,12 +1,12 @@
 //! The quantized operators of the domain `com.microsoft`, which ONNX Runtime's quantizers write.
 
-use super::codes::{self, Spread};
+use super::codes::{self, Spread, centred};
 use super::linear::{matmul, scaled};
 use super::microsoft::{attend_projected, embed_and_norm, plus_input, require};
 use super::prelude::*;
 use super::quantized::{
-    as_scalar, centred, dequantize_linear, quantize, quantize_by_range, quantize_linear,
-    scaled_matmul, to_integers,
+    as_scalar, dequantize_linear, quantize, quantize_by_range, quantize_linear, scaled_matmul,
+    to_integers,
 };
 use super::recurrent::lstm_on_bytes;
 use crate::runtime::tensor::{Code, Coded, Scheme};

@@ -41,6 +41,7 @@ mod prelude {
     pub use crate::runtime::lower::attributes::missing;
     pub use crate::runtime::lower::site::{Site, resolve_axes, resolve_axis};
     pub use crate::runtime::program::formula::*;
+    pub use crate::runtime::program::limits::{check_unrolled, table_length};
     pub use crate::runtime::program::{Builder, Function, Value};
     pub use crate::runtime::tensor::{DType, Tensor};
 }
@@ -94,4 +95,14 @@ pub fn is_supported(node: &Node) -> bool {
 /// Each domain with its operators, sorted.
 pub fn supported() -> impl Iterator<Item = (&'static str, Vec<&'static str>)> {
     TABLE.iter().map(|(&domain, rules)| (domain, rules.keys().copied().collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_operator_has_two_rules() {
+        assert_eq!(TABLE[""].len(), ONNX.iter().map(|rules| rules.len()).sum::<usize>());
+    }
 }

@@ -80,11 +80,9 @@ fn window_sums(site: &mut Site, x: Value, divisor: Divisor) -> Result<Value> {
             };
             inside.map(|it| (it, 1.0 / count as f64)).collect()
         };
-        sums = site.resample(
-            sums,
-            axis,
-            (0..extended((slide, extra)).places(size)?).map(taps).collect(),
-        )?;
+        let places = extended((slide, extra)).places(size)?;
+        table_length(&[places, slide.kernel])?;
+        sums = site.resample(sums, axis, (0..places).map(taps).collect())?;
     }
     let dtype = site.dtype(x);
     site.cast(sums, dtype)
@@ -170,6 +168,7 @@ fn local_response(site: &mut Site) -> Result<Value> {
     let (size, alpha) = (given.count("size", None)?, given.float("alpha", 1e-4)?);
     let (beta, bias) = (given.float("beta", 0.75)?, given.float("bias", 1.0)?);
     let channels = spatial(site, x).map(|_| site.shape(x)[1])?;
+    table_length(&[channels, size.min(channels)])?;
     let near = |at: usize| {
         (at.saturating_sub((size - 1) / 2)..channels.min(at + size / 2 + 1))
             .map(|it| (it, alpha / size as f64))

@@ -3,7 +3,7 @@
 //! Constant weights become codes, for the planner to put on the integer primitive. Other integer
 //! products are taken in f32, in pieces small enough to be exact.
 
-use super::codes::{self, Spread};
+use super::codes::{self, Spread, centred};
 use super::convolution::{add_bias, convolve, per_channel, slides, spatial, window};
 use super::linear::matmul;
 use super::math::convert;
@@ -38,11 +38,6 @@ pub const RULES: Rules = &[
 
 /// This many products of two differences of bytes sum to less than 2^24.
 const EXACT_TERMS: usize = 256;
-
-/// `x - zero` in f32.
-pub fn centred(x: Value, zero: Option<Value>) -> Formula {
-    zero.map_or(cast(x, DType::F32), |zero| cast(x, DType::F32) - cast(zero, DType::F32))
-}
 
 /// The nearest integer to `steps`, from `zero`, within the range of `dtype`.
 pub fn to_integers(steps: Formula, zero: Option<Value>, dtype: DType) -> Formula {
@@ -195,6 +190,7 @@ fn exact_sum(
     most: usize,
     piece: impl Fn(&mut Builder, usize, usize) -> Result<Value>,
 ) -> Result<Value> {
+    check_unrolled(count.div_ceil(most), "pieces to sum")?;
     let mut sum = cast(piece(b, 0, count.min(most))?, DType::I32);
     for start in (most..count).step_by(most) {
         let term = piece(b, start, most.min(count - start))?;

@@ -1,18 +1,16 @@
 //! RNN, GRU and LSTM, unrolled. The inputs of all steps are projected in one product.
 
 use super::activations::{elu, hard_sigmoid, leaky, softplus};
+use super::codes::centred;
 use super::indexing::reverse_within;
 use super::prelude::*;
-use super::quantized::{centred, quantize_by_range};
+use super::quantized::quantize_by_range;
 
 pub const RULES: Rules = &[
     ("GRU", |site| recur(site, Kind::Gru, |_, x| Ok(x))),
     ("LSTM", |site| recur(site, Kind::Lstm, |_, x| Ok(x))),
     ("RNN", |site| recur(site, Kind::Plain, |_, x| Ok(x))),
 ];
-
-/// Each step becomes some tens of instructions.
-const MAX_STEPS: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -99,10 +97,8 @@ fn recur(site: &mut Site, kind: Kind, rounded: Rounding) -> Result<Value> {
     let fits = directions == 1 + usize::from(direction == "bidirectional")
         && site.attributes.count("hidden_size", Some(hidden))? == hidden;
     ensure!(fits, "its weights do not fit its direction and hidden size");
-    ensure!(
-        (1..=MAX_STEPS).contains(&steps),
-        "a sequence may have from 1 to {MAX_STEPS} steps, not {steps}"
-    );
+    ensure!(steps > 0, "its sequences are empty");
+    check_unrolled(steps, "time steps")?;
     let (activations, clip) =
         (activations(site, defaults, directions)?, site.attributes.optional_float("clip")?);
     let is_variant = site.attributes.flag(variant, false)?;

@@ -2,7 +2,6 @@
 
 use super::prelude::*;
 use super::shapes::axes_or_all;
-use crate::runtime::program::MAX_COUNTED;
 
 pub const RULES: Rules = &[("Resize", resize), ("Upsample", resize)];
 
@@ -59,8 +58,13 @@ fn resize(site: &mut Site) -> Result<Value> {
     // the shorter runs.
     stretches.sort_by(|a, b| a.scale.total_cmp(&b.scale).then(b.axis.cmp(&a.axis)));
     for stretch @ &Stretch { axis, from, to, .. } in &stretches {
-        ensure!(from > 0 && to <= MAX_COUNTED, "cannot resize an axis from {from} to {to}");
+        ensure!(from > 0, "cannot resize an axis from 0 to {to}");
+        table_length(&[to, method.most_taps(stretch)])?;
         let sources: Vec<f64> = (0..to).map(|place| method.source(stretch, place as f64)).collect();
+        ensure!(
+            method.mode == "nearest" || !sources.iter().any(|it| it.is_nan()),
+            "its scales and region give no place to sample along axis {axis}"
+        );
         if sources.iter().copied().eq((0..from).map(|place| place as f64)) {
             continue;
         }
@@ -178,14 +182,18 @@ impl Method {
         (place as usize).min(stretch.from - 1)
     }
 
+    /// Against aliasing, the filter widens as much as the axis shrinks.
+    fn width(&self, stretch: &Stretch) -> f64 {
+        if self.antialias { (1.0 / stretch.scale).clamp(1.0, stretch.from as f64) } else { 1.0 }
+    }
+
+    fn most_taps(&self, stretch: &Stretch) -> usize {
+        if self.mode == "nearest" { 1 } else { (4.0 * self.width(stretch)) as usize + 1 }
+    }
+
     fn taps(&self, stretch: &Stretch, source: f64) -> Vec<(usize, f64)> {
         let (last, a) = (stretch.from as i64 - 1, self.cubic_a);
-        // Against aliasing, the filter widens as much as the axis shrinks.
-        let width = if self.antialias {
-            (1.0 / stretch.scale).clamp(1.0, stretch.from as f64)
-        } else {
-            1.0
-        };
+        let width = self.width(stretch);
         let weight = |place: i64| match ((place as f64 - source) / width).abs() {
             _ if self.exclude_outside && !(0..=last).contains(&place) => 0.0,
             x if self.mode != "cubic" => (1.0 - x).max(0.0),

@@ -238,9 +238,10 @@ fn deformed_conv(site: &mut Site) -> Result<Value> {
         (site.attributes.count("group", Some(1))?, site.attributes.count("offset_group", Some(1))?);
     let (slides, dtype) = (stated_slides(site, 2, Some(vec![tall, wide]))?, site.dtype(x));
     let (rows, columns) = (slides[0].places(height)?, slides[1].places(width)?);
+    let images = n.saturating_mul(parts);
     // The points have the axes [image and part of its channels, tap row, tap column, row, column].
     let (offsets, mut all) =
-        (site.reshape(offsets, &[n * parts, tall, wide, 2, rows, columns])?, Vec::new());
+        (site.reshape(offsets, &[images, tall, wide, 2, rows, columns])?, Vec::new());
     for (axis, (slide, places)) in slides.iter().zip([rows, columns]).enumerate() {
         let (tap, place) = (
             site.count_up(dtype, slide.kernel, 3 - axis)?,
@@ -254,14 +255,14 @@ fn deformed_conv(site: &mut Site) -> Result<Value> {
         all.push(neighbours(site, point, "linear")?);
     }
     let (split, image) = (
-        site.reshape(x, &[n * parts, channels / parts, height, width])?,
-        site.count_up(DType::I64, n * parts, 4)?,
+        site.reshape(x, &[images, channels / parts, height, width])?,
+        site.count_up(DType::I64, images, 4)?,
     );
     let mut patches = weighted_pixels(site, split, image, &all)
         .and_then(|terms| combined(site, Function::Add, &terms))?;
     if let Some(mask) = mask {
         patches = site
-            .reshape(mask, &[n * parts, tall, wide, rows, columns, 1])
+            .reshape(mask, &[images, tall, wide, rows, columns, 1])
             .and_then(|mask| site.mul(patches, mask))?;
     }
     let (taps, places) = (tall * wide, rows * columns);
@@ -282,6 +283,10 @@ fn columns_to_image(site: &mut Site) -> Result<Value> {
     let (x, sizes, block) = (site.input(0)?, site.known_sizes(1)?, site.known_sizes(2)?);
     let ([n, deep, places], axes) = (site.dims(x)?, sizes.len());
     let (slides, taps) = (stated_slides(site, axes, Some(block.clone()))?, element_count(&block)?);
+    ensure!(
+        slides.iter().map(|it| it.kernel).eq(block),
+        "its blocks do not fit the kernel's shape"
+    );
     let padded: Vec<usize> =
         sizes.iter().zip(&slides).map(|(size, it)| it.pads[0] + size + it.pads[1]).collect();
     let mut pixel = site.filled(DType::I64, &[], 0.0)?;
@@ -296,7 +301,7 @@ fn columns_to_image(site: &mut Site) -> Result<Value> {
     }
     let (planes, dtype) = (n * deep / taps, site.dtype(x));
     let (pixel, zeros) = (
-        site.reshape(pixel, &[taps * places])?,
+        site.reshape(pixel, &[taps.saturating_mul(places)])?,
         site.filled(dtype, &[element_count(&padded)?, planes], 0.0)?,
     );
     let rows = site.reshape(x, &[planes, taps * places]).and_then(|it| site.transpose(it))?;

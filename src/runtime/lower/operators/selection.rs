@@ -173,8 +173,7 @@ fn count_n_grams(site: &mut Site) -> Result<Value> {
     let column_of: HashMap<&[i64], usize> = grams.zip(columns.iter().copied()).collect();
     let (&steps, batch) = tokens.shape().split_last().context("it needs a sequence")?;
     let shape = [batch, &[columns.iter().max().map_or(0, |last| last + 1)]].concat();
-    let (mut counts, width) =
-        (vec![0.0; crate::runtime::tensor::element_count(&shape)?], shape[batch.len()]);
+    let (mut counts, width) = (vec![0.0; table_length(&shape)?], shape[batch.len()]);
     for (row, counts) in
         tokens.to_vec::<i64>().chunks(steps.max(1)).zip(counts.chunks_mut(width.max(1)))
     {

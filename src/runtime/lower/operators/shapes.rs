@@ -244,7 +244,8 @@ fn depth_to_space(site: &mut Site) -> Result<Value> {
         false => ([n, c, side, side, h, w], [0, 4, 2, 5, 3, 1]),
     };
     // The one copy then leaves the channels last, as the next convolution wants them.
-    let spread = shuffle(site, x, &parts, &order, &[n, h * side, w * side, c])?;
+    let spread =
+        shuffle(site, x, &parts, &order, &[n, h.saturating_mul(side), w.saturating_mul(side), c])?;
     site.move_axis(spread, 3, 1)
 }
 

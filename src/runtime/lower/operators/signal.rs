@@ -105,8 +105,11 @@ fn stft(site: &mut Site) -> Result<Value> {
     let length = stated.or(window.map(|it| site.type_of(it).count())).unwrap_or(samples);
     let count =
         samples.checked_sub(length).context("the signal is shorter than a frame")? / step + 1;
-    let frames =
-        site.take(signal, 1, (0..count * length).map(|it| it / length * step + it % length))?;
+    let frames = site.take(
+        signal,
+        1,
+        (0..table_length(&[count, length])?).map(|it| it / length * step + it % length),
+    )?;
     let mut frames = site.regroup(frames, 1..2, &[count, length])?;
     if let Some(window) = window {
         frames = site.merge(window, 1..1).and_then(|window| site.mul(frames, window))?;

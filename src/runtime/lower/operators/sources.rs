@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use super::prelude::*;
-use crate::runtime::program::{MAX_COUNTED, Special};
+use crate::runtime::program::Special;
 use crate::runtime::tensor::Scalar;
 
 pub const RULES: Rules = &[
@@ -72,12 +72,10 @@ fn range(site: &mut Site) -> Result<Value> {
         [0, 1, 2].map(|index| site.known_number(index).map(Option::unwrap_or_default));
     let (start, end, step) = (start?, end?, step?);
     let count = ((end - start) / step).ceil();
-    ensure!(
-        step != 0.0 && count <= MAX_COUNTED as f64,
-        "{start} to {end} by {step} is too long a range"
-    );
-    let values = (0..count as usize).map(|index| Scalar::Float(start + index as f64 * step));
-    Ok(site.constant(Tensor::from_scalars(dtype, &[count as usize], values)))
+    ensure!(step != 0.0 && !count.is_nan(), "{start} to {end} by {step} is not a range");
+    let count = table_length(&[count as usize])?;
+    let values = (0..count).map(|index| Scalar::Float(start + index as f64 * step));
+    Ok(site.constant(Tensor::from_scalars(dtype, &[count], values)))
 }
 
 fn shape(site: &mut Site) -> Result<Value> {
