@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::formats::GET_IT_AGAIN;
 use crate::formats::cursor::{Cursor, cut_short, put_counted};
-use crate::formats::description::OUR_PREFIX;
+use crate::formats::metadata::OUR_PREFIX;
 use crate::runtime::tensor::{DType, Scalar, Tensor};
 
 const STRING: u32 = 8;
@@ -79,6 +79,12 @@ impl Keys {
 
     pub fn count(&self, key: &str) -> Option<usize> {
         self.find(key)?.scalar()?.to_int().try_into().ok()
+    }
+
+    /// Those whose value is not the number 0.
+    pub fn not_zero(&self) -> impl Iterator<Item = &str> {
+        let is_zero = |bytes: &Bytes| Value(bytes.clone()).scalar().is_some_and(|it| !it.is_true());
+        self.0.iter().filter(move |it| !is_zero(&it.1)).map(|it| &*it.0)
     }
 
     pub fn flag(&self, key: &str) -> Option<bool> {

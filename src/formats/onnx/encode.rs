@@ -1,9 +1,11 @@
 //! From a graph to protobuf bytes.
 
+use std::collections::HashMap;
+
 use prost::Message;
 
 use super::proto::*;
-use super::tensors::type_number;
+use super::tensors::{holds, type_number};
 use crate::model::{Code, Entries, Entry};
 use crate::runtime::graph::{Attribute, Dim, Graph, Node, Subgraph, ValueInfo};
 
@@ -18,7 +20,7 @@ pub fn encode_graph(graph: &Graph, entries: &Entries) -> Vec<u8> {
 
 /// The type that the graph takes an entry for.
 pub fn declared_code(entry: &Entry) -> Code {
-    let is_as_stored = super::holds(entry) && entry.dtype == entry.encoding.dtype();
+    let is_as_stored = holds(entry) && entry.dtype == entry.encoding.dtype();
     if is_as_stored { entry.encoding.code } else { entry.dtype.into() }
 }
 
@@ -74,8 +76,9 @@ pub fn node(node: &Node) -> NodeProto {
 }
 
 fn subgraph(graph: &Subgraph) -> GraphProto {
+    let declared = HashMap::<_, _>::from_iter(graph.declared.iter().rev().map(|it| (&it.name, it)));
     let port = |name: &String| {
-        let declared = graph.declared.iter().find(|it| it.name == *name);
+        let declared = declared.get(name).copied();
         declared.map_or(ValueInfoProto { name: Some(name.clone()), r#type: None }, value_info)
     };
     GraphProto {
