@@ -3,6 +3,8 @@
 mod bad_input;
 mod bench;
 mod convert;
+#[cfg(unix)]
+mod examples;
 mod families;
 mod infer;
 mod infer_images;
@@ -10,7 +12,9 @@ mod infer_tensors;
 mod inspect;
 mod language;
 mod long_runs;
+mod man;
 mod manual;
+mod matrix;
 mod models;
 mod outputs;
 mod pictures;
@@ -21,3 +25,4 @@ mod tables;
 mod texts;
 mod tiny;
 mod train;
+mod user_text;

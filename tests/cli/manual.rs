@@ -2,27 +2,82 @@
 
 use std::{env, fs};
 
-use clap::CommandFactory;
-use shrew::commands::Cli;
+use shrew::commands::grammar;
 use shrew::runtime::lower;
 
+use crate::man;
 use crate::sandbox::{Sandbox, project_file};
+
+/// Fails unless the project's file is `fresh`, or makes it so.
+#[track_caller]
+fn keep_current(name: &str, fresh: &str) {
+    let path = project_file(name);
+    match env::var_os("UPDATE_MAN") {
+        Some(_) => fs::write(path, fresh).unwrap(),
+        None => assert!(
+            fs::read_to_string(path).is_ok_and(|kept| kept == fresh),
+            "{name} is out of date; run `UPDATE_MAN=1 cargo test manual`"
+        ),
+    }
+}
+
+fn command_names() -> Vec<String> {
+    grammar().get_subcommands().map(|it| it.get_name().into()).collect()
+}
 
 #[test]
 fn man_pages_match_the_flags() {
-    let (kept, fresh) = (project_file("man"), tempfile::tempdir().unwrap());
-    if env::var_os("UPDATE_MAN").is_some() {
-        clap_mangen::generate_to(Cli::command(), &kept).unwrap();
+    let pages = man::pages();
+    pages.iter().for_each(|(name, page)| keep_current(&format!("man/{name}.1"), page));
+    assert_eq!(fs::read_dir(project_file("man")).unwrap().count(), pages.len());
+}
+
+#[test]
+fn help_is_short_and_ends_with_examples_that_fit_a_terminal() {
+    let sandbox = Sandbox::new();
+    for name in command_names().into_iter().chain([String::new()]) {
+        let ran = sandbox.command(&format!("{name} --help")).env("COLUMNS", "80").output().unwrap();
+        let help = String::from_utf8(ran.stdout).unwrap();
+        let (flags, examples) = help.split_once("\nExamples:\n").unwrap();
+        assert!(flags.lines().count() <= 90, "{help}");
+        // One that was too long has been wrapped, and its second line is no command.
+        assert!(examples.lines().all(|it| it.contains("shrew ")), "{examples}");
     }
-    clap_mangen::generate_to(Cli::command(), fresh.path()).unwrap();
-    let pages = |folder| {
-        let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
-        let mut pages: Vec<_> =
-            entries.map(|it| (it.file_name(), fs::read(it.path()).unwrap())).collect();
-        pages.sort();
-        pages
-    };
-    assert!(pages(kept.as_path()) == pages(fresh.path()), "run `UPDATE_MAN=1 cargo test manual`");
+    let long = sandbox.run("help train").exits(0);
+    assert!(long.stdout().contains("A flag beats a checkpoint's setting"));
+}
+
+#[test]
+fn every_shell_learns_every_command() {
+    let sandbox = Sandbox::new();
+    for shell in ["bash", "zsh", "fish", "elvish", "powershell"] {
+        let ran = sandbox.run(&format!("completions {shell}")).exits(0);
+        for word in command_names().iter().map(String::as_str).chain(["min-agreement"]) {
+            assert!(ran.stdout().contains(word), "{shell} lacks {word}");
+        }
+    }
+    sandbox.run("completions bsh").exits(2).says("'bash'");
+}
+
+#[test]
+fn a_slip_gets_the_nearest_name() {
+    let sandbox = Sandbox::with_model();
+    sandbox.write("flowers.csv", "width,species\n1,a\n2,b\n3,a\n4,b\n");
+    for (arguments, status, nearest) in [
+        ("trian", 2, "'train'"),
+        ("train --dataset mnist --epoch 1", 2, "'--epochs'"),
+        ("train --dataset mnist --precision bf15", 2, "'bf16'"),
+        ("quantize mnist.safetensors --scheme mxpf4", 2, "'mxfp4'"),
+        ("train --dataset minst", 1, "did you mean mnist?"),
+        ("train --dataset cifar", 1, "did you mean cifar10?"),
+        ("train --dataset flower.csv", 1, "did you mean flowers.csv?"),
+        ("train --dataset flowers.csv --target specis", 1, "species"),
+        ("train resent --dataset mnist", 1, "did you mean resnet?"),
+        ("inspect mnist.safetensor", 1, "did you mean mnist.safetensors?"),
+        ("inspect mlp --only Forward/hiden", 1, "the nearest is \"Forward/"),
+    ] {
+        sandbox.run(arguments).exits(status).says(nearest);
+    }
 }
 
 #[test]
@@ -38,8 +93,7 @@ fn the_first_example_of_the_language_trains() {
 fn the_list_of_operators_matches_the_table() {
     const START: &str =
         "<!-- From here on, `UPDATE_MAN=1 cargo test manual` writes this page. -->\n";
-    let path = project_file("docs/operators.md");
-    let kept = fs::read_to_string(&path).unwrap();
+    let kept = fs::read_to_string(project_file("docs/operators.md")).unwrap();
     let mut fresh = kept.split_once(START).unwrap().0.to_owned() + START;
     for (domain, operators) in lower::supported() {
         let domain = if domain.is_empty() { "ai.onnx" } else { domain };
@@ -47,8 +101,5 @@ fn the_list_of_operators_matches_the_table() {
         fresh += &operators.chunks(8).map(|it| it.join(", ")).collect::<Vec<_>>().join(",\n");
         fresh += "\n";
     }
-    match env::var_os("UPDATE_MAN") {
-        Some(_) => fs::write(path, fresh).unwrap(),
-        None => assert!(kept == fresh, "run `UPDATE_MAN=1 cargo test manual`"),
-    }
+    keep_current("docs/operators.md", &fresh);
 }

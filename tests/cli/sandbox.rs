@@ -66,14 +66,17 @@ impl Sandbox {
         Self(TempDir::new().unwrap())
     }
 
-    /// With 1,000 training and 200 test digits in `data`.
     pub fn with_data() -> Self {
-        let sandbox = Self::new();
+        Self::new().and_data()
+    }
+
+    /// With 1,000 training and 200 test digits in `data`.
+    pub fn and_data(self) -> Self {
         for (name, count) in IDX_NAMES.into_iter().zip([1000, 1000, 200, 200]) {
             let shape = &[count, 28, 28][..if name.contains("images") { 3 } else { 1 }];
-            sandbox.write(&format!("data/{name}"), idx(shape, &mnist_items(name, count as usize)));
+            self.write(&format!("data/{name}"), idx(shape, &mnist_items(name, count as usize)));
         }
-        sandbox
+        self
     }
 
     /// With `mnist.safetensors` and `seven.png`.

@@ -10,7 +10,7 @@ use crate::runtime::program::Type;
 use crate::runtime::tensor::{DType, Scalar, Tensor, element_count};
 
 /// Of all the loops and scans in one run together, since they may nest.
-const MAX_PASSES: usize = 2_000_000;
+const MAX_PASSES: usize = 10_000_000;
 
 /// A node being run.
 struct Control<'a, 'r> {

@@ -70,7 +70,7 @@ fn products(b: &Builder) -> (Vec<Value>, Vec<(Tensor, Option<Conv>)>) {
 }
 
 impl<'a> Segment<'a> {
-    /// Takes as many of `nodes` as it can, and at least one.  They are the last of those that `readers` knows.
+    /// Takes as many of `nodes` as it can, and at least one. They are the last of those that `readers` knows.
     pub fn lower(
         runner: &Runner<'a>,
         session: &mut Session,
