@@ -1,7 +1,8 @@
-//! Varies an image at random, so that a network learns what is in it and not the image itself.
+//! Varies a sample at random, so that a network learns what is in it and not the sample itself.
 
 use crate::model::Augmentation;
 use crate::runtime::random;
+use crate::runtime::tensor::{Layout, Tensor};
 
 /// The frame moves by at most this share of a side.
 const SHIFT_DIVISOR: usize = 8;
@@ -31,6 +32,21 @@ pub fn vary(image: &mut [u8], [height, width]: [usize; 2], how: Augmentation, ke
     }
 }
 
+/// Some of `passages`, each moved back by less than its length, so that a network cannot tie a token to
+/// one position. Forward, it could reach into the validation part.
+pub fn shifted(passages: &Tensor, samples: &[usize], key: u64) -> Tensor {
+    let (context, mut bytes) = (passages.shape()[1], Vec::new());
+    for &sample in samples {
+        let shift = random::key(key, sample as u64) as usize % context;
+        let offset = passages.layout().offset + (sample * context).saturating_sub(shift);
+        bytes.extend_from_slice(
+            &passages.view(Layout { offset, ..Layout::row_major(&[context]) }).bytes(),
+        );
+    }
+    Tensor::from_bytes(passages.dtype(), &[samples.len(), context], bytes.into())
+        .expect("each is a whole passage")
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
@@ -48,6 +64,22 @@ mod tests {
             [at / 16, at % 16]
         };
         (0..2000).map(place).collect()
+    }
+
+    #[test]
+    fn shifted_passages_keep_their_targets_and_never_reach_later_text() {
+        let text = Tensor::new(&[41], Vec::from_iter(0..41_u8));
+        let [inputs, targets] =
+            [0, 1].map(|offset| text.view(Layout { offset, ..Layout::row_major(&[5, 8]) }));
+        let mut starts = std::collections::BTreeSet::new();
+        for key in 0..200 {
+            let [found, next] =
+                [&inputs, &targets].map(|it| shifted(it, &[0, 3], key).to_vec::<u8>());
+            assert!(found.iter().zip(next).all(|(byte, next)| byte + 1 == next));
+            assert_eq!(found, Vec::from_iter((0..8).chain(found[8]..found[8] + 8)));
+            starts.insert(found[8]);
+        }
+        assert!(starts.into_iter().eq(17..=24));
     }
 
     #[test]

@@ -105,8 +105,7 @@ impl BuiltIn {
     pub fn files(self, folder: &Path) -> Vec<PathBuf> {
         let own = |part: Part| match self {
             Self::Cifar10 => cifar::files(part, folder),
-            _ => part
-                .file_names()
+            _ => idx_sets::file_names(part)
                 .iter()
                 .flat_map(|name| idx_sets::find((folder, self.torchvision_name()), name))
                 .collect(),
@@ -134,7 +133,8 @@ impl BuiltIn {
             Self::FashionMnist => {
                 let is_missing = |it: &Wanted| {
                     let name = it.name.trim_end_matches(".gz");
-                    part.file_names().contains(&name) && idx_sets::find(place, name).is_err()
+                    idx_sets::file_names(part).contains(&name)
+                        && idx_sets::find(place, name).is_err()
                 };
                 (
                     "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",

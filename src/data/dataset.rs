@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::pictures::Fitted;
-use super::{augment, text};
+use super::augment;
+use super::fitted::Fitted;
 use crate::model::{Augmentation, Card, Scaled};
 use crate::runtime::program::Type;
 use crate::runtime::random;
@@ -146,7 +146,7 @@ impl Dataset {
         key: u64,
     ) -> Result<Tensor> {
         if let (Column::Rows(all, dtype), Unit::Passage) = (&self.columns[column], self.unit) {
-            return Ok(text::shifted(all, samples, key).cast(*dtype));
+            return Ok(augment::shifted(all, samples, key).cast(*dtype));
         }
         let plain = self.columns[column].take(samples)?;
         let (shape, mut bytes) = (plain.shape(), plain.to_vec::<u8>());

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Error, Result, anyhow, ensure};
 use walkdir::WalkDir;
 
-use super::image;
+use super::{image, text_file};
 use crate::formats::extension_of;
 
 /// One input: a path to read, unless it is already known to be bad.
@@ -33,6 +33,11 @@ pub fn expand(paths: &[PathBuf]) -> Vec<Entry> {
         false => vec![Entry::good(path.clone())],
     };
     paths.iter().flat_map(entries).collect()
+}
+
+/// The subfolder of `folder` that `path` is below, if any.
+pub fn class_of(path: &Path, folder: &Path) -> Option<String> {
+    Some(path.strip_prefix(folder).ok()?.parent()?.iter().next()?.to_string_lossy().into())
 }
 
 /// Photos that cannot be decoded are listed too, so that nobody takes them to have been read.
@@ -75,22 +80,19 @@ pub fn parse_list(bytes: &[u8]) -> Result<Vec<PathBuf>> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     // A Unix file name can be any bytes, and `find` prints them as they are.
     let bytes = if malformed && cfg!(unix) { bytes } else { text.as_bytes() };
-    Ok(lines(bytes)?.map(path_from_bytes).collect())
+    ensure!(!bytes.contains(&0), "it is not a text file; write one name on each line, in UTF-8");
+    let lines = bytes.split(|byte| b"\r\n".contains(byte));
+    Ok(lines.filter(|line| !line.trim_ascii().is_empty()).map(path_from_bytes).collect())
 }
 
 /// The class names in a file with one on each line, less the spaces around them.
 pub fn parse_labels(bytes: &[u8]) -> Result<Vec<String>> {
-    let text = super::text::decode(bytes)?;
-    let label = |line: &[u8]| String::from_utf8_lossy(line.trim_ascii()).into_owned();
-    let labels: Vec<String> = lines(text.as_bytes())?.map(label).collect();
+    let text = text_file::decode(bytes)?;
+    let labels = Vec::from_iter(
+        text.lines().map(str::trim_ascii).filter(|it| !it.is_empty()).map(String::from),
+    );
     ensure!(!labels.is_empty(), "it holds no labels; write one on each line");
     Ok(labels)
-}
-
-/// The lines that are not blank.
-fn lines(text: &[u8]) -> Result<impl Iterator<Item = &[u8]>> {
-    ensure!(!text.contains(&0), "it is not a text file; write one name on each line, in UTF-8");
-    Ok(text.split(|byte| b"\r\n".contains(byte)).filter(|line| !line.trim_ascii().is_empty()))
 }
 
 fn path_from_bytes(bytes: &[u8]) -> PathBuf {

@@ -12,19 +12,27 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const UNSIGNED_BYTE: u8 = 0x08;
 /// Deflate can expand its input no further than this.
 const MAX_GZIP_RATIO: usize = 1032;
+/// Room is made at once for this many times a file's size, which holds MNIST. More comes only with
+/// the elements themselves, so a false header costs nothing.
+const USUAL_GZIP_RATIO: usize = 8;
+/// They are held in memory. Infinite MNIST's 8 million images take 6 GiB.
+const MAX_ELEMENTS: u64 = 8 << 30;
 
 /// The shape and the elements of an array of bytes with `RANK` dimensions.
 pub fn parse<const RANK: usize>(file: &[u8]) -> Result<([usize; RANK], Vec<u8>)> {
     if file.starts_with(&GZIP_MAGIC) {
-        read(MultiGzDecoder::new(file), file.len().saturating_mul(MAX_GZIP_RATIO))
+        read(
+            MultiGzDecoder::new(file),
+            [USUAL_GZIP_RATIO, MAX_GZIP_RATIO].map(|it| file.len().saturating_mul(it)),
+        )
     } else {
-        read(file, file.len())
+        read(file, [file.len(); 2])
     }
 }
 
 fn read<const RANK: usize>(
     mut stream: impl Read,
-    max_bytes: usize,
+    [usual_bytes, max_bytes]: [usize; 2],
 ) -> Result<([usize; RANK], Vec<u8>)> {
     let [0, 0, element_type, rank] = read_word(&mut stream)? else {
         bail!("it is not an IDX file");
@@ -46,13 +54,18 @@ fn read<const RANK: usize>(
 
     let count = shape.into_iter().fold(1, usize::saturating_mul);
     ensure!(count <= max_bytes, "it is cut short: too small for the {shape:?} in its header");
-    // Zeroed pages take no memory until they are written, so a false header costs nothing.
-    let mut elements = bytemuck::try_zeroed_vec(count)
-        .map_err(|()| anyhow!("the {shape:?} in its header does not fit in memory"))?;
+    ensure!(
+        count as u64 <= MAX_ELEMENTS,
+        "the {shape:?} in its header is over the limit of {} GiB",
+        MAX_ELEMENTS >> 30
+    );
+    let mut elements = vec![0; count.min(usual_bytes)];
     stream.read_exact(&mut elements).map_err(explain)?;
     // Reading on to the end is also what checks gzip's checksum.
-    let surplus = stream.read(&mut [0]).map_err(explain)?;
-    ensure!(surplus == 0, "it holds more than the {shape:?} in its header");
+    let rest = (count - elements.len()) as u64;
+    stream.take(rest + 1).read_to_end(&mut elements).map_err(explain)?;
+    ensure!(elements.len() >= count, "it is cut short");
+    ensure!(elements.len() == count, "it holds more than the {shape:?} in its header");
     Ok((shape, elements))
 }
 
@@ -108,11 +121,19 @@ pub(super) mod tests {
             (encode(&[1], &[7]), "holds labels, not images"),
             (encode(&[1, 1, 1], &[7, 7]), "more than the [1, 1, 1]"),
             (gzip(&encode(&[u32::MAX; 3], &[7])), "too small for"),
+            (gzip(&encode(&[1, 100, 100], &[7; 9_999])), "cut short"),
+            (gzip(&encode(&[1, 100, 100], &[7; 10_001])), "more than"),
             (bad_checksum, "damaged"),
         ] {
             let message = parse::<3>(&file).unwrap_err().to_string();
             assert!(message.contains(cause), "{message:?} does not say {cause:?}");
         }
+    }
+
+    #[test]
+    fn a_file_that_packs_well_is_read_whole() {
+        let file = gzip(&encode(&[1, 100, 100], &[7; 10_000]));
+        assert_eq!(parse(&file).unwrap(), ([1, 100, 100], vec![7; 10_000]));
     }
 
     proptest! {

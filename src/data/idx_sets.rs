@@ -5,20 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::{ImageSet, idx};
+use super::{ImageSet, Part, idx};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
-    Train,
-    Test,
-}
-
-impl Part {
-    pub(super) fn file_names(self) -> [&'static str; 2] {
-        match self {
-            Self::Train => ["train-images-idx3-ubyte", "train-labels-idx1-ubyte"],
-            Self::Test => ["t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"],
-        }
+/// Of the images, and of the labels.
+pub fn file_names(part: Part) -> [&'static str; 2] {
+    match part {
+        Part::Train => ["train-images-idx3-ubyte", "train-labels-idx1-ubyte"],
+        Part::Test => ["t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"],
     }
 }
 
@@ -45,7 +38,7 @@ pub fn load_embedded(part: Part) -> Result<ImageSet> {
 pub fn load_folder(part: Part, place @ (folder, _): Place) -> Result<ImageSet> {
     fs::read_dir(folder)
         .with_context(|| format!("{}: cannot open the folder", folder.display()))?;
-    let [images, labels] = part.file_names().map(|name| find(place, name));
+    let [images, labels] = file_names(part).map(|name| find(place, name));
     let (images, labels) = (images?, labels?);
     let ([image_count, height, width], pixels) = read(&images)?;
     let ([label_count], classes) = read(&labels)?;

@@ -7,9 +7,11 @@ mod augment;
 mod built_in;
 pub mod chat;
 mod cifar;
+mod classes;
 mod dataset;
 mod download;
 pub mod files;
+mod fitted;
 mod glyph;
 mod idx;
 mod idx_sets;
@@ -23,16 +25,25 @@ mod split;
 pub mod table;
 mod tensors;
 pub mod text;
+mod text_file;
 pub mod tokens;
 
 pub use built_in::BuiltIn;
+pub use classes::Classes;
 pub use dataset::{Column, Dataset, Unit};
-pub use idx_sets::Part;
-pub use pictures::{Classes, Pictures};
+pub use pictures::Pictures;
 pub use pixels::ImageSet;
-pub use source::{Location, Source, read_text};
+pub use source::{Location, Source};
 pub use split::Split;
-pub use tensors::Tensors;
+pub use tensors::{TARGET, Tensors};
+pub use text_file::read_text;
+
+/// Of data that comes in two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Train,
+    Test,
+}
 
 /// Hears how reading goes.
 pub trait Listener {

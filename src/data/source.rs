@@ -1,15 +1,14 @@
 //! Tells what kind of data a name stands for, and reads it.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 
 use super::table::{self, Sheet};
 use super::tensors::Tensors;
-use super::{BuiltIn, Dataset, Listener, Part, Pictures, image, text};
+use super::{BuiltIn, Dataset, Listener, Part, Pictures, image, read_text, text};
 use crate::formats;
 use crate::model::Model;
 
@@ -19,9 +18,6 @@ const TENSOR_EXTENSIONS: [&str; 6] = ["safetensors", "npz", "npy", "hrry", "hurr
 const TRAINING_FOLDERS: [&str; 2] = ["train", "training"];
 /// Beside one of those, the first of these subfolders is a folder's test part.
 const TEST_FOLDERS: [&str; 5] = ["test", "testing", "val", "valid", "validation"];
-/// Texts and tables are held in memory.
-const MAX_TEXT_BYTES: u64 = 2 << 30;
-
 /// Where data is, and of what kind.
 #[derive(Clone)]
 pub enum Location {
@@ -99,6 +95,11 @@ impl Location {
         }
     }
 
+    /// Where the images of `part` are: in `folder` itself, unless that has subfolders for the parts.
+    pub fn folder_of(folder: &Path, part: Part) -> PathBuf {
+        part_of(folder, part).or_else(|| part_of(folder, Part::Train)).unwrap_or(folder.into())
+    }
+
     /// All of it, unless it has parts.
     pub fn read(&self, part: Part, listener: &mut dyn Listener) -> Result<Source> {
         match self {
@@ -107,8 +108,7 @@ impl Location {
                 set.labels(),
             ))),
             Self::Folder(folder) => {
-                let own = part_of(folder, part).or_else(|| part_of(folder, Part::Train));
-                Pictures::in_folder(own.as_ref().unwrap_or(folder), listener).map(Source::Pictures)
+                Pictures::in_folder(&Self::folder_of(folder, part), listener).map(Source::Pictures)
             }
             Self::Table(path) => Sheet::read(path).map(Source::Table).context(self.name()),
             Self::Text(path) => read_text(path).map(|it| Source::Text(it.into())),
@@ -135,29 +135,6 @@ fn part_of(folder: &Path, part: Part) -> Option<PathBuf> {
         Part::Train => Some(training),
         Part::Test => named(&TEST_FOLDERS),
     }
-}
-
-/// [Decoded](text::decode). An error starts with its name.
-pub fn read_text(path: &Path) -> Result<String> {
-    read_limited(path).and_then(|it| text::decode(&it)).context(formats::name_of(path))
-}
-
-/// Of a file, or of standard input for `-`.
-pub(super) fn read_limited(path: &Path) -> Result<Vec<u8>> {
-    let too_large = format!("it is over the limit of {} GiB", MAX_TEXT_BYTES >> 30);
-    ensure!(path.metadata().map_or(0, |it| it.len()) <= MAX_TEXT_BYTES, too_large);
-    let file: Box<dyn Read> = if formats::is_standard_stream(path) {
-        Box::new(io::stdin())
-    } else {
-        Box::new(File::open(path)?)
-    };
-    let mut bytes = Vec::new();
-    ensure!(
-        file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)? as u64 <= MAX_TEXT_BYTES,
-        too_large
-    );
-    ensure!(!bytes.is_empty(), "it is empty");
-    Ok(bytes)
 }
 
 impl Source {

@@ -1,4 +1,4 @@
-//! Text files. For a model without a tokenizer, a token is a byte of UTF-8.
+//! A text as tokens, and as passages to learn from. Without a tokenizer, a token is a byte of UTF-8.
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
@@ -7,22 +7,10 @@ use super::tokens::Tokenizer;
 use super::{Column, Dataset, Unit};
 use crate::model::{Card, Model};
 use crate::runtime::graph::{Dim, ValueInfo};
-use crate::runtime::random;
 use crate::runtime::tensor::{DType, Layout, Tensor};
 
 /// The tokens that a model with a tokenizer is scored on at a time, unless its card says.
 const USUAL_PASSAGE: usize = 512;
-
-/// UTF-8, or UTF-16 with a byte-order mark, with `\n` at the ends of its lines.
-pub fn decode(bytes: &[u8]) -> Result<String> {
-    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
-    ensure!(
-        !malformed && !text.contains('\0'),
-        "it is not valid {} text; save it as UTF-8",
-        encoding.name()
-    );
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
 
 /// The one input of a model of text.
 pub fn input_of(inputs: &[ValueInfo]) -> Result<&ValueInfo> {
@@ -79,40 +67,4 @@ pub fn remainder(data: &Dataset) -> Option<[Tensor; 2]> {
     let (done, all) = (passages.count(), passages.stored_count());
     let row = |offset| passages.view(Layout { offset, ..Layout::row_major(&[1, all - done - 1]) });
     (all > done + 1).then(|| [row(done).cast(*dtype), row(done + 1)])
-}
-
-/// Some of `passages`, each moved back by less than its length, so that a network cannot tie a token to
-/// one position. Forward, it could reach into the validation part.
-pub fn shifted(passages: &Tensor, samples: &[usize], key: u64) -> Tensor {
-    let (context, mut bytes) = (passages.shape()[1], Vec::new());
-    for &sample in samples {
-        let shift = random::key(key, sample as u64) as usize % context;
-        let offset = passages.layout().offset + (sample * context).saturating_sub(shift);
-        bytes.extend_from_slice(
-            &passages.view(Layout { offset, ..Layout::row_major(&[context]) }).bytes(),
-        );
-    }
-    Tensor::from_bytes(passages.dtype(), &[samples.len(), context], bytes.into())
-        .expect("each is a whole passage")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn shifted_passages_keep_their_targets_and_never_reach_later_text() {
-        let text = Tensor::new(&[41], Vec::from_iter(0..41_u8));
-        let [inputs, targets] =
-            [0, 1].map(|offset| text.view(Layout { offset, ..Layout::row_major(&[5, 8]) }));
-        let mut starts = std::collections::BTreeSet::new();
-        for key in 0..200 {
-            let [found, next] =
-                [&inputs, &targets].map(|it| shifted(it, &[0, 3], key).to_vec::<u8>());
-            assert!(found.iter().zip(next).all(|(byte, next)| byte + 1 == next));
-            assert_eq!(found, Vec::from_iter((0..8).chain(found[8]..found[8] + 8)));
-            starts.insert(found[8]);
-        }
-        assert!(starts.into_iter().eq(17..=24));
-    }
 }

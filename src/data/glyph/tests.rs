@@ -10,7 +10,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::extract;
 use super::plane::{self, Bounds};
-use crate::data::idx_sets::{self, Part};
+use crate::data::{Part, idx_sets};
 use crate::runtime::seeded_cases;
 
 /// Samples of different digits stay below this [`likeness`].

@@ -1,3 +1,5 @@
+//! Image files of every format, whole and damaged.
+
 use std::fs;
 
 use image::codecs::jpeg::JpegEncoder;

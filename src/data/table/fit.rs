@@ -51,7 +51,7 @@ pub fn target(sheet: &Sheet, wishes: &Wishes, listener: &mut dyn Listener) -> Re
         let used =
             (0..sheet.names.len()).filter(|&it| sheet.cells(it).any(|cell| !cell.is_empty()));
         let last = used.max_by_key(|&it| sheet.names[it] != format!("column {}", it + 1));
-        let named = TARGET_NAMES.iter().find_map(|it| sheet.find(it).ok());
+        let named = TARGET_NAMES.iter().find_map(|it| sheet.position(it));
         columns.extend(named.or(last));
         listener.note(format!(
             "Learning the column {:?}; name another with --target",

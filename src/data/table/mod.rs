@@ -8,7 +8,7 @@ mod start;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, bail, ensure};
 pub use fit::{Wishes, classes, features, measure_target, target};
@@ -106,6 +106,20 @@ pub struct Encoded {
     pub faults: HashMap<usize, String>,
 }
 
+impl Encoded {
+    /// The values of these `rows`, unless one has a fault.
+    fn sound(self, rows: &[usize]) -> Result<Tensor> {
+        if let Some(fault) = rows.iter().find_map(|it| self.faults.get(it)) {
+            bail!("{fault}");
+        }
+        if rows.len() < self.values.shape()[0] {
+            Column::of(self.values).take(rows)
+        } else {
+            Ok(self.values)
+        }
+    }
+}
+
 pub fn encode(
     sheet: &Sheet,
     encoding: &TableEncoding,
@@ -155,10 +169,8 @@ fn encode_columns(
                 }
             }
             Feature::Category { column: name, categories } => {
-                let (codes, mut unknown) = (
-                    HashMap::<_, _>::from_iter(categories.iter().zip(0..)),
-                    std::collections::BTreeSet::new(),
-                );
+                let (codes, mut unknown) =
+                    (HashMap::<_, _>::from_iter(categories.iter().zip(0..)), BTreeSet::new());
                 for (place, cell) in places.zip(sheet.cells(column)) {
                     match codes.get(&category(cell)) {
                         Some(&code) => place[code] = 1.0,
@@ -218,6 +230,17 @@ fn warn_of_unanswered(
     }
 }
 
+/// The model's input for every row, whether it has a target or not.
+pub fn inputs(
+    sheet: &Sheet,
+    encoding: &TableEncoding,
+    inputs: &[ValueInfo],
+    listener: &mut dyn Listener,
+) -> Result<Tensor> {
+    let rows = Vec::from_iter(0..sheet.rows());
+    as_input(&encode(sheet, encoding, listener)?.sound(&rows)?, encoding, inputs)?.take(&rows)
+}
+
 /// Of the rows that have a target.
 pub(super) fn dataset(
     sheet: &Sheet,
@@ -226,11 +249,8 @@ pub(super) fn dataset(
 ) -> Result<Dataset> {
     let encoding =
         model.card.table.as_ref().context("it is a table, but the model was not trained on one")?;
-    let (rows, Encoded { values, faults }) =
-        (sheet.answered(&encoding.target)?, encode(sheet, encoding, listener)?);
-    if let Some(fault) = rows.iter().find_map(|it| faults.get(it)) {
-        bail!("{fault}");
-    }
+    let rows = sheet.answered(&encoding.target)?;
+    let values = encode(sheet, encoding, listener)?.sound(&rows)?;
     warn_of_unanswered(sheet, &rows, &encoding.target.columns(), listener);
     let (targets, classes) = match &encoding.target {
         TableTarget::Class(name) => {
@@ -241,14 +261,9 @@ pub(super) fn dataset(
         }
         TableTarget::Numbers(scales) => {
             let features = Vec::from_iter(scales.iter().cloned().map(Feature::Number));
-            let Encoded { values, faults } = encode_columns(sheet, &features, listener)?;
-            if let Some(fault) = rows.iter().find_map(|it| faults.get(it)) {
-                bail!("{fault}");
-            }
-            (Column::of(values).take(&rows)?, None)
+            (encode_columns(sheet, &features, listener)?.sound(&rows)?, None)
         }
     };
-    let values = if rows.len() < sheet.rows() { Column::of(values).take(&rows)? } else { values };
     let input = as_input(&values, encoding, &model.graph()?.inputs)?;
     Ok(Dataset { columns: vec![input, Column::of(targets)], unit: Unit::Row, classes })
 }

@@ -10,6 +10,8 @@ use crate::model::{Model, Purpose, TableTarget};
 use crate::runtime::tensor::Tensor;
 
 const USUAL_TARGETS: [&str; 5] = ["label", "labels", "class", "target", "sentiment"];
+/// Each text is filled to the length of the longest. This is 8 GiB of ids.
+const MAX_TOKENS: usize = 1 << 30;
 
 /// One column of texts, or two, and then that of the classes. Unless it is named, that is the one
 /// with a usual name, or else the one with the shortest cells.
@@ -85,6 +87,11 @@ pub fn dataset(sheet: &Sheet, model: &Model, listener: &mut dyn Listener) -> Res
     warn_of_unanswered(sheet, &rows, &[target], listener);
     let (length, numbers) =
         (all.iter().map(|it| it.ids.len()).fold(1, usize::max), found.in_model(&model.card)?);
+    ensure!(
+        rows.len().saturating_mul(length) <= MAX_TOKENS,
+        "{} texts of up to {length} tokens are over the limit of {MAX_TOKENS} tokens; take fewer rows, or shorten the longest",
+        rows.len()
+    );
     let targets =
         Tensor::new(&[rows.len()], class_of_each.iter().map(|&it| numbers[it] as f32).collect());
     let inputs = padded(&Vec::from_iter(&all), length, &model.graph()?.inputs)?;

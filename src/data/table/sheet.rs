@@ -1,6 +1,6 @@
 //! Finds the table in a text that a spreadsheet or a program has saved: its separator and its rows.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -8,9 +8,8 @@ use csv::{ReaderBuilder, StringRecord};
 
 use super::numbers::{Mark, Number, is_missing};
 use super::start::{self, commonest, filled};
-use crate::data::source::read_limited;
 use crate::data::spelling;
-use crate::data::text::decode;
+use crate::data::text_file::{decode, read_limited};
 use crate::formats::export::some_of;
 
 /// In the order that settles a tie: a comma may also be inside a number.
@@ -18,12 +17,16 @@ const SEPARATORS: [u8; 4] = [b'\t', b';', b',', b'|'];
 /// The rows that show what shape the table has.
 const PROBED_ROWS: usize = 200;
 const MAX_COLUMNS: usize = 1 << 16;
+/// The empty cells that fill short rows take memory, though they take no room in the file.
+const MAX_FILLED_CELLS: usize = if cfg!(test) { 1 << 12 } else { 1 << 27 };
 const SUMMARIES: [&str; 8] =
     ["total", "totals", "grand total", "sum", "average", "mean", "summe", "gesamt"];
 
 pub struct Sheet {
     /// Those of the columns. Without a header they are their numbers, from 1.
     pub names: Vec<String>,
+    /// The columns, by the [plain](spelling::plain) spelling of their names.
+    columns: HashMap<String, Vec<usize>>,
     pub has_header: bool,
     pub separator: u8,
     /// The decimal mark of the cells that leave no doubt, if they agree.
@@ -103,6 +106,7 @@ impl Sheet {
 
         let mut sheet = Self {
             names: Vec::new(),
+            columns: HashMap::new(),
             has_header,
             separator,
             mark: None,
@@ -124,6 +128,7 @@ impl Sheet {
         {
             header.insert(0, String::new());
         }
+        let mut filled_cells = 0;
         for record in records(body, separator).skip(first + usize::from(has_header)) {
             let record = record?;
             let start = record.position().map_or(0, |it| it.byte() as usize);
@@ -140,6 +145,11 @@ impl Sheet {
             if record.iter().any(|it| takes_in_rows(it, &body[start..], separator, width)) {
                 bail!("line {line} opens a quote that takes in the rows after it; close it");
             }
+            filled_cells += width.saturating_sub(record.len());
+            ensure!(
+                filled_cells <= MAX_FILLED_CELLS,
+                "by line {line} its rows lack more than the limit of {MAX_FILLED_CELLS} cells; remove the columns that are not used"
+            );
             for cell in record.iter().chain(std::iter::repeat("")).take(width) {
                 sheet.text.push_str(cell.trim());
                 sheet.ends.push(sheet.text.len() as u32);
@@ -153,6 +163,9 @@ impl Sheet {
             .zip(1..)
             .map(|(name, number)| if name.is_empty() { format!("column {number}") } else { name })
             .collect();
+        for (column, name) in sheet.names.iter().enumerate() {
+            sheet.columns.entry(spelling::plain(name)).or_default().push(column);
+        }
         sheet.drop_summaries();
         let marks =
             HashSet::<Mark>::from_iter((0..width).filter_map(|column| sheet.own_mark(column)));
@@ -202,19 +215,22 @@ impl Sheet {
             .find_map(|it| Number::parse(it)?.mark())
     }
 
-    /// By its name, or failing that by the name in another case.
+    /// An exact match hides the others.
+    fn named(&self, name: &str) -> Vec<usize> {
+        let name = name.trim();
+        let alike = self.columns.get(&spelling::plain(name)).cloned().unwrap_or_default();
+        let exact = Vec::from_iter(alike.iter().copied().filter(|&it| self.names[it] == name));
+        if exact.is_empty() { alike } else { exact }
+    }
+
+    /// Of the one column that has this name, or failing any, has it in another case.
+    pub fn position(&self, name: &str) -> Option<usize> {
+        if let [only] = self.named(name)[..] { Some(only) } else { None }
+    }
+
+    /// The same, or why there is none.
     pub fn find(&self, name: &str) -> Result<usize> {
-        let all = |is_same: &dyn Fn(&str) -> bool| {
-            Vec::from_iter((0..self.names.len()).filter(|&it| is_same(&self.names[it])))
-        };
-        let exact = all(&|it| it == name.trim());
-        match if exact.is_empty() {
-            let plain = spelling::plain(name.trim());
-            all(&|it| spelling::plain(it) == plain)
-        } else {
-            exact
-        }[..]
-        {
+        match self.named(name)[..] {
             [only] => Ok(only),
             [_, ..] => bail!("it has several columns named {name:?}; give each a name of its own"),
             [] if !self.has_header => bail!(
@@ -222,7 +238,7 @@ impl Sheet {
             ),
             [] => {
                 let mut names = self.names.clone();
-                names.sort_by_key(|it| strsim::levenshtein(it, name));
+                names.sort_by_cached_key(|it| strsim::levenshtein(it, name));
                 bail!("it has no column {name:?}; it has {}", some_of(&names))
             }
         }

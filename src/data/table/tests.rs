@@ -1,14 +1,16 @@
+//! Tables as people save them, from their text to a model's input.
+
 use proptest::prelude::*;
 
 use super::*;
-use crate::data::text;
+use crate::data::text_file;
 use crate::runtime::seeded_cases;
 
 const CLEAN: &str = "size,colour,kind\n1.5,red,a\n,blue,b\n2.5,red,a\n2,,b\n";
 
 /// With the last column as the target, and all that was said.
 fn fitted(text: &str) -> Result<(TableEncoding, Vec<f32>, Vec<String>)> {
-    let (sheet, mut said) = (Sheet::parse(&text::decode(text.as_bytes())?)?, Vec::new());
+    let (sheet, mut said) = (Sheet::parse(&text_file::decode(text.as_bytes())?)?, Vec::new());
     let wishes = Wishes { targets: &[], ignored: &[], categorical: &[], wants_numbers: None };
     let mut target = target(&sheet, &wishes, &mut said)?;
     let rows = sheet.answered(&target)?;
@@ -120,6 +122,20 @@ fn what_is_doubtful_is_refused_with_its_place() {
         let error = fitted(text).map(drop).unwrap_err().to_string();
         assert!(error.contains(cause), "{text:?}: {error}");
     }
+}
+
+#[test]
+fn a_column_is_found_by_its_exact_name_first() {
+    let sheet = Sheet::parse("age,Age,Größe\n1,2,3\n").unwrap();
+    let found = ["age", " Age", "AGE", "GRÖßE", "size"].map(|it| sheet.position(it));
+    assert_eq!(found, [Some(0), Some(1), None, Some(2), None]);
+}
+
+#[test]
+fn short_rows_are_not_filled_without_end() {
+    let text = format!("x,y{}\n{}", ",z".repeat(100), "1,2\n".repeat(100));
+    let error = Sheet::parse(&text).map(drop).unwrap_err().to_string();
+    assert!(error.contains("by line 42 its rows lack"), "{error}");
 }
 
 proptest! {
