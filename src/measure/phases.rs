@@ -27,7 +27,7 @@ impl Phases {
         );
         let read = counts[0].unwrap_or(USUAL_COUNTS[0].min(context.saturating_sub(new)).max(1));
         anyhow::ensure!(
-            read + new <= context,
+            read.saturating_add(new) <= context,
             "it takes at most {context} tokens, not {read} and {new} more"
         );
         let mut prompt = Vec::from_iter(
