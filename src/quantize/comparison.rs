@@ -78,6 +78,9 @@ pub fn compare(
     session: &mut Session,
     watcher: &dyn Watcher,
 ) -> Result<(Likeness, [f64; 2])> {
+    // A file may hold a shorter context than the original has: GGUF has no sliding window.
+    let context = models[1].card.generating().map_or(usize::MAX, |it| it.context);
+    let samples = &samples.cut_to(context, models[0]);
     let failures =
         [format!("it does not run on {}", samples.name), "the quantized model does not run".into()];
     let mut first = samples.clone();

@@ -31,6 +31,8 @@ pub struct Weight {
     pub loss: Option<f64>,
     /// The nodes whose inputs have static scales while it is on the first rung.
     static_nodes: Vec<usize>,
+    /// What is added to the result of each of those.
+    biases: Vec<Vec<Entry>>,
     made: BTreeMap<usize, Quantized>,
 }
 
@@ -79,6 +81,7 @@ impl<'a> Draft<'a> {
             && settings.request.suits_static_scales()
             && stored.graph.as_ref().and_then(obstacle).is_none();
         let scoring = stored.graph.as_ref().and_then(|it| last_weights(stored, it));
+        let biases_of = stored.graph.as_ref().map(|it| (&it.nodes, biases(stored, it)));
         let weights = layers.into_iter().map(|layer| {
             let entry = &stored.entries[&layer.name];
             let is_static = |&at: &usize| {
@@ -88,7 +91,11 @@ impl<'a> Draft<'a> {
                     || (settings.activations == Activations::Auto && is_conv);
                 may_be_static && is_wanted && entry.dtype == DType::F32
             };
-            let static_nodes = layer.products.iter().copied().filter(is_static).collect();
+            let static_nodes = Vec::from_iter(layer.products.iter().copied().filter(is_static));
+            let biases = static_nodes
+                .iter()
+                .filter_map(|&at| biases_of.as_ref().map(|(nodes, of)| of(&nodes[at])))
+                .collect();
             let ladder = settings.request.ladder(entry.shape[layer.axes.depth]);
             let mut it = Weight {
                 layer,
@@ -97,6 +104,7 @@ impl<'a> Draft<'a> {
                 reason: None,
                 loss: None,
                 static_nodes,
+                biases,
                 made: BTreeMap::new(),
             };
             let gainful = (0..it.ladder.len())
@@ -225,10 +233,10 @@ impl<'a> Draft<'a> {
             return Ok(Vec::new());
         };
         let mut least = vec![0.0_f32; self.entry(weight).shape[weight.layer.axes.channel]];
-        for node in weight.static_nodes.iter().map(|&at| &graph.nodes[at]) {
-            let unit = self.calibration.ranges[&node.inputs[0]].scale * MAX_BIAS_UNITS;
-            for bias in biases(self.stored, graph, node) {
-                let sizes = floats_of(&bias)?
+        for (&at, biases) in weight.static_nodes.iter().zip(&weight.biases) {
+            let unit = self.calibration.ranges[&graph.nodes[at].inputs[0]].scale * MAX_BIAS_UNITS;
+            for bias in biases {
+                let sizes = floats_of(bias)?
                     .into_iter()
                     .map(|it| if it.is_finite() { it.abs() / unit } else { 0.0 });
                 least

@@ -188,21 +188,22 @@ fn tie_copies(model: &mut Stored, kept: &BTreeSet<String>) -> Result<Vec<[String
             None => earlier.push((name, tensor)),
         }
     }
-    for ([copy, first], is_transposed) in &ties {
+    let (mut renamed, mut transposes) = (HashMap::new(), Vec::new());
+    for ([copy, first], is_transposed) in ties.iter().rev() {
         model.entries.remove(copy);
-        match is_transposed {
-            false => graph.rename(&[(copy.clone(), first.clone())].into()),
-            true => graph.nodes.insert(
-                0,
-                Node {
-                    name: copy.clone(),
-                    op_type: "Transpose".into(),
-                    inputs: vec![first.clone()],
-                    outputs: vec![copy.clone()],
-                    ..Node::default()
-                },
-            ),
+        if *is_transposed {
+            transposes.push(Node {
+                name: copy.clone(),
+                op_type: "Transpose".into(),
+                inputs: vec![first.clone()],
+                outputs: vec![copy.clone()],
+                ..Node::default()
+            });
+        } else {
+            renamed.insert(copy.clone(), first.clone());
         }
     }
+    graph.rename(&renamed);
+    graph.nodes.splice(..0, transposes);
     Ok(ties.into_iter().map(|it| it.0).collect())
 }

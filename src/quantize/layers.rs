@@ -99,32 +99,36 @@ pub fn last_weights<'a>(model: &'a Stored, graph: &'a Graph) -> Option<&'a str> 
     Some(source(model, &producers(graph), last.inputs.get(1)?)?.0)
 }
 
-/// The constants that are added to the result of `node`, by itself or by the next.
-pub fn biases(model: &Stored, graph: &Graph, node: &Node) -> Vec<Entry> {
-    let constant = |name: &String| {
-        let mut name = name;
-        while !model.entries.contains_key(name) {
-            let maker = graph.nodes.iter().find(|it| it.outputs.contains(name))?;
-            match (&*maker.op_type, maker.attributes.get("value")) {
-                ("Constant", Some(Attribute::Tensor(it))) => return Some(Entry::of(it.clone())),
-                ("Cast" | "Expand" | "Identity" | "Reshape" | "Squeeze" | "Unsqueeze", _) => {
-                    name = maker.inputs.first()?
-                }
-                _ => return None,
+/// Gives the constants that are added to the result of a node, by itself or by the next.
+pub fn biases<'a>(model: &'a Stored, graph: &'a Graph) -> impl Fn(&Node) -> Vec<Entry> + 'a {
+    let (producers, mut sums) = (producers(graph), HashMap::<_, Vec<_>>::new());
+    for sum in graph.nodes.iter().filter(|it| it.op_type == "Add") {
+        sum.inputs.iter().for_each(|it| sums.entry(it).or_default().push(sum));
+    }
+    move |node| {
+        let sums = node.outputs.iter().filter_map(|it| sums.get(it)).flatten();
+        let terms = node.inputs.get(2).into_iter().chain(sums.flat_map(|it| &it.inputs));
+        terms.filter_map(|it| constant(model, &producers, it)).collect()
+    }
+}
+
+/// The one that `name` has its values from.
+fn constant<'a>(
+    model: &Stored,
+    producers: &HashMap<&str, &'a Node>,
+    mut name: &'a str,
+) -> Option<Entry> {
+    while !model.entries.contains_key(name) {
+        let maker = producers.get(name)?;
+        match (&*maker.op_type, maker.attributes.get("value")) {
+            ("Constant", Some(Attribute::Tensor(it))) => return Some(Entry::of(it.clone())),
+            ("Cast" | "Expand" | "Identity" | "Reshape" | "Squeeze" | "Unsqueeze", _) => {
+                name = maker.inputs.first()?
             }
+            _ => return None,
         }
-        Some(model.entries[name].clone())
-    };
-    let sums = graph
-        .nodes
-        .iter()
-        .filter(|it| it.op_type == "Add" && it.inputs.iter().any(|it| node.outputs.contains(it)));
-    node.inputs
-        .get(2)
-        .into_iter()
-        .chain(sums.flat_map(|it| &it.inputs))
-        .filter_map(constant)
-        .collect()
+    }
+    Some(model.entries[name].clone())
 }
 
 pub fn producers(graph: &Graph) -> HashMap<&str, &Node> {

@@ -4,6 +4,7 @@
 
 mod activations;
 mod calibration;
+mod columns;
 mod comparison;
 mod draft;
 mod feedback;
@@ -11,8 +12,12 @@ mod gather;
 mod layers;
 mod levels;
 mod likeness;
+mod lines;
 mod moments;
+mod outcome;
 mod own_text;
+mod parallel;
+mod rounding;
 mod samples;
 mod scheme;
 mod search;
@@ -30,15 +35,17 @@ use anyhow::{Context, Result, bail, ensure};
 use draft::Draft;
 pub use gather::gather_weights;
 pub use likeness::Likeness;
+use outcome::outcome;
+pub use outcome::{Outcome, Verdict};
 pub use own_text::own_text;
 pub use samples::Samples;
 pub use scheme::{Axes, Family, Granularity, MIN_BLOCK, Request};
-use serde::Serialize;
 pub use stages::is_large;
 use tuning::Tuner;
 
 use crate::formats::export::some_of;
-use crate::model::{Entry, Model, Stored, natural_order};
+use crate::measure::comparison::type_of;
+use crate::model::{Model, Stored};
 use crate::runtime::Session;
 use crate::runtime::graph::Graph;
 
@@ -89,36 +96,6 @@ pub trait Watcher {
     fn advance(&self, steps: usize);
 }
 
-/// What became of a tensor.
-#[derive(Serialize)]
-pub struct Verdict {
-    pub name: String,
-    /// Its type, if it was left as it was.
-    pub scheme: String,
-    pub encoding: String,
-    pub error: f64,
-    /// What it alone costs the outputs at the width asked for, if that was measured.
-    pub loss: Option<f64>,
-    /// Why it is not as was asked.
-    pub reason: Option<String>,
-    pub static_inputs: bool,
-    #[serde(skip)]
-    pub is_quantized: bool,
-}
-
-pub struct Outcome<T> {
-    /// What `save` gave for the model as it is to be.
-    pub saved: T,
-    pub tensors: Vec<Verdict>,
-    /// Of all the floats, with their scales.
-    pub bits_per_weight: f64,
-    pub likeness: Option<Likeness>,
-    /// Before and after, on one batch.
-    pub latency_ms: Option<[f64; 2]>,
-    /// How many values in the calibration data were NaN or infinite.
-    pub not_finite: usize,
-}
-
 /// The error of a quantized model that is not good enough to write.
 #[derive(Debug)]
 pub struct Rejected(pub String);
@@ -136,12 +113,7 @@ pub fn sign_of_quantizing(model: &Stored) -> Option<String> {
     let mut nodes = model.graph.iter().flat_map(Graph::all_nodes);
     let mut entries = model.in_order().into_iter();
     let tensor = entries.find(|(_, it)| it.encoding.scaling.is_some() || it.packed.is_some());
-    let tensor = tensor.map(|(name, it)| {
-        format!(
-            "{name:?} is {}",
-            it.packed.as_ref().map_or(it.encoding.to_string(), |it| it.0.name.into())
-        )
-    });
+    let tensor = tensor.map(|(name, it)| format!("{name:?} is {}", type_of(it)));
     let packed =
         model.entries.keys().find(|name| PACKED_ENDINGS.iter().any(|it| name.ends_with(it)));
     tensor.or(packed.map(|name| format!("it has {name:?}"))).or_else(|| {
@@ -273,59 +245,4 @@ fn objection(it: &Likeness, settings: &Settings, data: &str) -> Option<(String, 
         "on {data}, the {what} reaches only {found:.6}, not {wanted}, with most weights still quantized; nothing was written. Lower --min-agreement"
     );
     (found < wanted).then(|| (message, (1.0 - (1.0 - wanted) / (1.0 - found)).clamp(0.25, 0.75)))
-}
-
-fn outcome<T>(
-    draft: &Draft,
-    left: BTreeMap<String, String>,
-    (saved, read_back): (T, &Stored),
-    compared: Option<(Likeness, [f64; 2])>,
-) -> Outcome<T> {
-    let as_it_was = |name: &String, reason| {
-        let entry = &draft.stored.entries[name];
-        let (scheme, encoding) = (entry.type_name().into(), entry.encoding.to_string());
-        Verdict {
-            name: name.clone(),
-            scheme,
-            encoding,
-            error: 0.0,
-            loss: None,
-            reason,
-            static_inputs: false,
-            is_quantized: false,
-        }
-    };
-    let weights = draft.weights.iter().map(|weight| {
-        let verdict =
-            Verdict { loss: weight.loss, ..as_it_was(&weight.layer.name, weight.reason.clone()) };
-        let Some((request, made)) = weight.request().zip(weight.quantized()) else {
-            return verdict;
-        };
-        let (scheme, encoding) = (request.family.name().into(), made.entry.encoding.to_string());
-        Verdict {
-            scheme,
-            encoding,
-            error: made.error,
-            static_inputs: weight.has_static_inputs(),
-            is_quantized: true,
-            ..verdict
-        }
-    });
-    let mut tensors = Vec::from_iter(
-        weights.chain(left.into_iter().map(|(name, reason)| as_it_was(&name, Some(reason)))),
-    );
-    tensors.sort_by(|a, b| natural_order(&a.name).cmp(&natural_order(&b.name)));
-    let floats = Vec::from_iter(read_back.entries.values().filter(|it| it.dtype.is_float()));
-    let bytes: usize = floats.iter().map(|it| it.file_bytes).sum();
-    let bits_per_weight =
-        8.0 * bytes as f64 / floats.into_iter().map(Entry::count).sum::<usize>() as f64;
-    let (likeness, latency_ms) = compared.unzip();
-    Outcome {
-        saved,
-        tensors,
-        bits_per_weight,
-        likeness,
-        latency_ms,
-        not_finite: draft.calibration.not_finite,
-    }
 }

@@ -4,6 +4,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
 use anyhow::Result;
 
@@ -19,7 +20,6 @@ const MAX_PATCHES: usize = 256;
 /// Larger inputs would overflow the sums, and stand for masks rather than for data.
 const MAX_INPUT: f32 = 1e15;
 
-#[derive(Clone)]
 pub struct Moments {
     /// The view of the weights that these inputs meet, with the channels first.
     layout: Layout,
@@ -31,7 +31,7 @@ pub struct Moments {
     pub samples: usize,
     /// Each is for a group and a span: `ROWS` × `width`, and `width` × `width`.
     waiting: Vec<f32>,
-    sums: Vec<f32>,
+    sums: Arc<Vec<f32>>,
 }
 
 /// The inputs of one span, and the channels of one group.
@@ -87,7 +87,7 @@ impl Moments {
             width,
             samples: 0,
             waiting: Vec::new(),
-            sums: vec![0.0; groups * spans * width * width],
+            sums: vec![0.0; groups * spans * width * width].into(),
         }
     }
 
@@ -96,9 +96,16 @@ impl Moments {
         self.layout == Layout::row_major(shape)
     }
 
-    /// The same for only the first `count` rows of such a matrix.
+    /// The same for only the first `count` rows of such a matrix. They share the finished sums.
     pub fn of_rows(&self, count: usize) -> Self {
-        Self { channels: self.channels[..count].into(), ..self.clone() }
+        Self {
+            layout: self.layout.clone(),
+            channels: self.channels[..count].into(),
+            inputs: self.inputs.clone(),
+            waiting: Vec::new(),
+            sums: self.sums.clone(),
+            ..*self
+        }
     }
 
     pub fn is_for(&self, sighting: &Sighting) -> bool {
@@ -152,7 +159,7 @@ impl Moments {
         let rows = std::mem::replace(&mut self.waiting, vec![0.0; shape.iter().product()]);
         let squares = squarer.square(session, Tensor::new(&shape, rows))?.bytes();
         let squares = squares.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it));
-        self.sums.iter_mut().zip(squares).for_each(|(sum, it)| *sum += it);
+        Arc::make_mut(&mut self.sums).iter_mut().zip(squares).for_each(|(sum, it)| *sum += it);
         Ok(())
     }
 

@@ -1,21 +1,20 @@
 //! The data that a model is calibrated or compared on, read a batch at a time.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
+use super::columns::Columns;
 use super::stages::Held;
 use crate::data::tokens::{Tokenizer, padded};
-use crate::data::{Dataset, Unit, files, image};
+use crate::data::{Classes, Dataset, Unit, files, image};
 use crate::infer::fixed_batch;
 use crate::infer::vision::Vision;
 use crate::measure::inputs;
 use crate::model::{Language, Model};
-use crate::runtime::graph::{Dim, ValueInfo};
-use crate::runtime::lower::check_inputs;
 use crate::runtime::program::Type;
 use crate::runtime::random;
 use crate::runtime::tensor::Tensor;
@@ -26,7 +25,6 @@ const VALUES_PER_TOKEN: usize = 256;
 const MAX_BATCH: usize = 128;
 /// Of a longer text, lines are taken evenly from all of it.
 const MAX_LINES: usize = 1 << 14;
-const TARGET: &str = "target";
 
 #[derive(Clone)]
 pub struct Samples {
@@ -34,30 +32,19 @@ pub struct Samples {
     pub name: String,
     source: Rc<Source>,
     indices: Vec<usize>,
+    /// Those that a passage is cut to.
+    most_tokens: usize,
 }
 
 enum Source {
     Dataset(Dataset),
     /// Each with its class, if its folder names one.
     Images(Vec<PathBuf>, Vec<Option<usize>>),
-    /// One for each input, and then any classes.
-    Tensors {
-        inputs: Vec<Column>,
-        classes: Option<Column>,
-        may_share: bool,
-    },
+    Tensors(Columns),
     /// Each with the model's inputs, in shapes of its own.
     Listed(Vec<Vec<Tensor>>),
     /// With the shape of each input.
     MadeUp(Vec<Vec<usize>>, u64),
-}
-
-/// The values of one input for all samples.
-struct Column {
-    /// Its first axis is for the samples, unless one serves for all.
-    all: Tensor,
-    /// Of one sample, as the model takes it.
-    of: Type,
 }
 
 pub struct Batch {
@@ -68,58 +55,23 @@ pub struct Batch {
     pub classes: Vec<Option<usize>>,
 }
 
-impl Column {
-    /// A sample is a row, or as many rows as the model fixes, or an index of an axis that it lacks.
-    fn new(info: &ValueInfo, tensor: Tensor) -> Result<Self> {
-        let (shape, mut one) = (tensor.shape(), tensor.shape().to_vec());
-        let rows = match info.dims().first() {
-            _ if info.shape.as_ref().is_some_and(|it| it.len() + 1 == shape.len()) => {
-                one.remove(0);
-                None
-            }
-            Some(&Dim::Fixed(size @ 1..)) => Some(size),
-            _ => Some(1),
-        };
-        one.iter_mut().zip(rows).for_each(|(size, rows)| *size = rows.min(*size));
-        let is_alike = tensor.dtype().is_float() == info.dtype.is_float();
-        let of = Type::new(if is_alike { info.dtype } else { tensor.dtype() }, &one);
-        check_inputs(std::slice::from_ref(info), std::slice::from_ref(&of)).or_else(|_| {
-            bail!("the model takes {info}, but it holds {} {shape:?}; put the samples along the first axis", tensor.dtype())
-        })?;
-        let count = tensor.count() / of.count().max(1);
-        let whole = tensor.reshaped(&[tensor.count()]);
-        let all = whole
-            .view(whole.layout().sliced(0, 0, count * of.count()))
-            .reshaped(&[count, of.count()]);
-        Ok(Self { all, of })
-    }
-
-    fn count(&self) -> usize {
-        self.all.shape()[0]
-    }
-
-    fn bytes(&self, sample: usize) -> Vec<u8> {
-        if self.count() == 0 {
-            return Vec::new();
+impl Batch {
+    fn cut_to(mut self, most_tokens: usize) -> Self {
+        if let [ids] = &mut self.inputs[..]
+            && let [_, length] = *ids.shape()
+            && length > most_tokens
+        {
+            *ids = ids.view(ids.layout().sliced(1, 0, most_tokens));
+            // They are those of the tokens, or of no use.
+            self.classes.truncate(if self.classes.len() == length { most_tokens } else { 0 });
         }
-        let row = self.all.view(self.all.layout().sliced(0, sample % self.count(), 1));
-        let bytes = row.cast(self.of.dtype).bytes().to_vec();
-        // Reading a page maps those around it too.
-        self.all.release();
-        bytes
-    }
-
-    fn join(&self, samples: &[usize]) -> Result<Tensor> {
-        let mut shape = self.of.shape.clone();
-        shape.iter_mut().take(1).for_each(|it| *it *= samples.len());
-        let bytes = Vec::from_iter(samples.iter().map(|&it| self.bytes(it))).concat();
-        Tensor::from_bytes(self.of.dtype, &shape, bytes.into())
+        self
     }
 }
 
 impl Samples {
     fn new(name: String, source: Source, count: usize) -> Self {
-        Self { name, source: source.into(), indices: (0..count).collect() }
+        Self { name, source: source.into(), indices: (0..count).collect(), most_tokens: usize::MAX }
     }
 
     pub fn of_dataset(name: String, data: Dataset, model: &Model) -> Result<Self> {
@@ -136,65 +88,21 @@ impl Samples {
         let found =
             files::expand(&[folder.into()]).into_iter().map(|it| it.error.map_or(Ok(it.path), Err));
         let (paths, labels) = (found.collect::<Result<Vec<_>>>()?, &model.card.labels);
-        let class = |path: &PathBuf| {
-            let name = path.strip_prefix(folder).ok()?.parent()?.iter().next()?.to_str()?;
-            if labels.is_empty() {
-                name.parse().ok()
-            } else {
-                labels.iter().position(|it| it == name)
-            }
+        let names = Vec::from_iter(paths.iter().map(|it| files::class_of(it, folder)));
+        let all = Classes::named(names.iter().flatten().cloned());
+        let numbers =
+            HashMap::<_, _>::from_iter(all.names.iter().zip(all.each_by_name(&model.card)));
+        let class = |name: &Option<String>| {
+            numbers[name.as_ref()?].filter(|&it| labels.is_empty() || it < labels.len())
         };
-        let (classes, count) = (paths.iter().map(class).collect(), paths.len());
+        let (classes, count) = (names.iter().map(class).collect(), paths.len());
         Ok(Self::new(folder.display().to_string(), Source::Images(paths, classes), count))
     }
 
     pub fn tensors(name: String, found: Vec<(String, Tensor)>, model: &Model) -> Result<Self> {
-        let (graph, mut found) = (model.graph()?, BTreeMap::from_iter(found));
-        let target =
-            graph.inputs.iter().all(|it| it.name != TARGET).then(|| found.remove(TARGET)).flatten();
-        let (held, is_alone) = (
-            Vec::from_iter(found.keys().cloned()).join(", "),
-            graph.inputs.len() == 1 && found.len() == 1,
-        );
-        let inputs = graph.inputs.iter().map(|info| {
-            let tensor =
-                if is_alone { found.pop_first().map(|it| it.1) } else { found.remove(&info.name) };
-            Column::new(
-                info,
-                tensor.with_context(|| {
-                    format!("it has no tensor for the input {info}, only [{held}]")
-                })?,
-            )
-        });
-        let inputs = inputs.collect::<Result<Vec<_>>>()?;
-        let count = inputs.iter().map(Column::count).max().unwrap_or(0);
-        ensure!(count > 0, "it holds no samples");
-        if let Some((info, short)) =
-            graph.inputs.iter().zip(&inputs).find(|it| it.1.count() > 1 && it.1.count() != count)
-        {
-            bail!(
-                "it holds {} samples of {:?}, but {count} of another input",
-                short.count(),
-                info.name
-            );
-        }
-        let rows = target.as_ref().and_then(|it| it.shape().first().copied()).unwrap_or(count);
-        ensure!(rows % count == 0, "it holds {count} samples, but {rows} rows of {TARGET:?}");
-        let classes = target
-            .filter(|it| it.count() >= count && it.scalars().all(|it| it.to_f64().fract() == 0.0));
-        let classes = classes.and_then(|it| {
-            let (dtype, shape) = (it.dtype(), Some(vec![Dim::Fixed(it.count() / count)]));
-            Column::new(
-                &ValueInfo { name: TARGET.into(), dtype, shape },
-                it.reshaped(&[it.count()]),
-            )
-            .ok()
-        });
-        let batch_axis = graph.inputs[0].dims().first().filter(|it| matches!(it, Dim::Symbolic(_)));
-        let may_share = batch_axis.is_some()
-            && graph.inputs.iter().chain(&graph.outputs).all(|it| it.dims().first() == batch_axis)
-            && inputs.iter().all(|it| it.of.shape.first() == Some(&1));
-        Ok(Self::new(name, Source::Tensors { inputs, classes, may_share }, count))
+        let columns = Columns::new(found, model.graph()?)?;
+        let count = columns.count;
+        Ok(Self::new(name, Source::Tensors(columns), count))
     }
 
     pub fn listed(name: String, samples: Vec<Vec<Tensor>>) -> Self {
@@ -230,6 +138,14 @@ impl Samples {
         self.indices.sort_by_cached_key(|&it| random::key(seed, it as u64));
     }
 
+    /// With only the start of each passage, if `model` writes text.
+    pub fn cut_to(&self, most_tokens: usize, model: &Model) -> Self {
+        match model.card.generating() {
+            Some(_) => Self { most_tokens, ..self.clone() },
+            None => self.clone(),
+        }
+    }
+
     /// Takes away all but the first `count`.
     pub fn split_off(&mut self, count: usize) -> Self {
         Self { indices: self.indices.split_off(count.min(self.count())), ..self.clone() }
@@ -256,7 +172,7 @@ impl Samples {
             Source::Images(paths, _) => {
                 hasher.write(&std::fs::read(&paths[sample]).unwrap_or_default())
             }
-            Source::Tensors { inputs, .. } => {
+            Source::Tensors(Columns { inputs, .. }) => {
                 inputs.iter().for_each(|it| hasher.write(&it.bytes(sample)))
             }
             Source::Listed(all) => all[sample].iter().for_each(|it| hasher.write(&it.bytes())),
@@ -281,26 +197,14 @@ impl Samples {
         match (&*self.source, Vision::new(model).ok()) {
             _ if model.card.generating().is_some() => 1,
             (Source::Dataset(data), _) if data.unit != Unit::Image => {
-                let values = data.columns[0].type_of(1).count()
-                    * if !data.columns[0].type_of(1).dtype.is_float() {
-                        VALUES_PER_TOKEN
-                    } else {
-                        1
-                    };
-                model
-                    .graph
-                    .as_ref()
-                    .and_then(fixed_batch)
-                    .unwrap_or((BATCH_VALUES / values).clamp(1, MAX_BATCH))
+                let fixed = model.graph.as_ref().and_then(fixed_batch);
+                fixed.unwrap_or(usual_batch([&data.columns[0].type_of(1)]))
             }
             (Source::Dataset(_) | Source::Images(..), Some(vision)) => {
                 vision.batch_size(self.count())
             }
-            (Source::Tensors { inputs, may_share: true, .. }, _) => {
-                let values = inputs.iter().map(|it| {
-                    it.of.count() * if it.of.dtype.is_float() { 1 } else { VALUES_PER_TOKEN }
-                });
-                (BATCH_VALUES / values.sum::<usize>().max(1)).clamp(1, MAX_BATCH)
+            (Source::Tensors(Columns { inputs, may_share: true, .. }), _) => {
+                usual_batch(inputs.iter().map(|it| &it.of))
             }
             _ => 1,
         }
@@ -313,7 +217,7 @@ impl Samples {
     pub fn batches<'a>(&'a self, model: &'a Model) -> impl Iterator<Item = Result<Batch>> + 'a {
         let vision = Vision::new(model).ok();
         let size = self.batch_size(model);
-        self.indices.chunks(size).map(move |samples| {
+        let whole = self.indices.chunks(size).map(move |samples| {
             let images = |pixels: Vec<&[u8]>, classes| {
                 let input = vision.as_ref().context("it takes no images")?.input(size, &pixels);
                 Ok(Batch { inputs: vec![input], counts: [samples.len(), size], classes })
@@ -355,7 +259,7 @@ impl Samples {
                         samples.iter().map(|&it| classes[it]).collect(),
                     )
                 }
-                Source::Tensors { inputs, classes, .. } => Ok(Batch {
+                Source::Tensors(Columns { inputs, classes, .. }) => Ok(Batch {
                     inputs: inputs.iter().map(|it| it.join(samples)).collect::<Result<_>>()?,
                     counts: [samples.len(); 2],
                     classes: classes
@@ -381,6 +285,15 @@ impl Samples {
                     Ok(Batch { inputs, counts: [1; 2], classes: Vec::new() })
                 }
             }
-        })
+        });
+        whole.map(|batch| batch.map(|it| it.cut_to(self.most_tokens)))
     }
+}
+
+/// For samples with these `inputs`.
+fn usual_batch<'a>(inputs: impl IntoIterator<Item = &'a Type>) -> usize {
+    let values = inputs
+        .into_iter()
+        .map(|it| it.count() * if it.dtype.is_float() { 1 } else { VALUES_PER_TOKEN });
+    (BATCH_VALUES / values.sum::<usize>().max(1)).clamp(1, MAX_BATCH)
 }

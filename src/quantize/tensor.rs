@@ -1,33 +1,23 @@
-//! Quantizes one tensor.
-//!
-//! Its weights are taken in *lines*, each of which holds whole blocks in the order of their scales.
-
-use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
+//! Quantizes one tensor: searches its scales, has it rounded, and joins the result into an entry.
 
 use anyhow::Result;
 use bytes::Bytes;
-use fearless_simd::{Level, dispatch};
 
-use super::feedback::{Factor, LANES};
+use super::feedback::LANES;
 use super::levels::Levels;
+use super::lines::Lines;
 use super::moments::Moments;
+use super::parallel::{SHARE, in_parallel};
+use super::rounding::Weights;
 use super::scheme::{Axes, Family, Granularity, Request};
 use super::search::{Fit, Search};
-use crate::model::{Code, Encoded, Encoding, Entry, Scheme, copy_bits};
-use crate::runtime::tensor::{DType, Layout, Tensor};
+use crate::model::{Code, Encoded, Encoding, Entry};
+use crate::runtime::tensor::{DType, Tensor};
 
-/// The weights that a thread takes at once.
-const SHARE: usize = 1 << 16;
 /// A larger matrix is taken some rows at a time, since the work needs seven times its size as f32.
 const MAX_TOGETHER: usize = if cfg!(test) { 1 << 12 } else { 1 << 21 };
 /// What is stored for a block of zeros, since a scale of 0 is not allowed everywhere.
 const SCALE_OF_ZEROS: f32 = 1.0 / 16384.0;
-/// The scales that f16 holds well.
-const F16_SCALES: Range<f32> = 1e-6..5e4;
-/// One block in this many may have a smaller scale: most tensors have a few dead channels.
-const FEW_BLOCKS: usize = 16;
 /// Of the mean importance, added to each: an input that calibration never saw may yet come.
 const LEAST_IMPORTANCE: f32 = 0.05;
 
@@ -55,93 +45,6 @@ struct Part {
     encoded: Encoded,
     /// Of the squares of the errors, and of the weights.
     sums: [f64; 2],
-}
-
-/// `work` for each number below `count`, compiled for this processor's vectors.
-fn in_parallel<T: Send>(count: usize, threads: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
-    let next = AtomicUsize::new(0);
-    let serve = || {
-        let taken = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        let each = |at| (at, dispatch!(Level::new(), _ => work(at)));
-        Vec::from_iter(taken.take_while(|&at| at < count).map(each))
-    };
-    let mut results = thread::scope(|scope| {
-        let helpers = Vec::from_iter((1..threads.min(count)).map(|_| scope.spawn(serve)));
-        let theirs = helpers.into_iter().flat_map(|it| it.join().expect("a helper panicked"));
-        Vec::from_iter(serve().into_iter().chain(theirs))
-    });
-    results.sort_by_key(|&(at, _)| at);
-    results.into_iter().map(|(_, result)| result).collect()
-}
-
-struct Lines {
-    /// Walks the stored weights line by line.
-    layout: Layout,
-    length: usize,
-    block: usize,
-}
-
-impl Lines {
-    fn new(scheme: &Scheme, shape: &[usize]) -> Self {
-        let (count, mut order) = (shape.iter().product::<usize>(), Vec::from_iter(0..shape.len()));
-        let (length, block) = match *scheme {
-            Scheme::Block { axis, size } | Scheme::Nf4 { axis, size } => {
-                order[axis..].rotate_left(1);
-                (shape[axis], size)
-            }
-            Scheme::Channel { axis } => {
-                order[..=axis].rotate_right(1);
-                (count / shape[axis], count / shape[axis])
-            }
-            _ => (count, count),
-        };
-        Self { layout: Layout::row_major(shape).permuted(&order), length, block }
-    }
-
-    fn gather(&self, stored: Vec<f32>) -> Vec<f32> {
-        if stored.is_empty() || self.layout.is_row_major() {
-            return stored;
-        }
-        let mut lines = Vec::with_capacity(stored.len());
-        self.layout.positions().for_each(|at| lines.push(stored[at]));
-        lines
-    }
-
-    fn suit_f16(&self, values: &[f32], levels: Levels) -> bool {
-        let mut small = 0;
-        for block in values.chunks(self.length).flat_map(|line| line.chunks(self.block)) {
-            let scale = block.iter().fold(0.0, |most, it| it.abs().max(most)) / levels.top();
-            if scale > F16_SCALES.end {
-                return false;
-            }
-            small += usize::from(0.0 < scale && scale < F16_SCALES.start);
-        }
-        small * FEW_BLOCKS <= self.block_count()
-    }
-
-    fn block_count(&self) -> usize {
-        self.layout.count() / self.length * self.length.div_ceil(self.block)
-    }
-
-    #[inline(always)]
-    fn weights_of(&self, block: usize) -> Range<usize> {
-        let per_line = self.length.div_ceil(self.block);
-        let (line, start) = (block / per_line * self.length, block % per_line * self.block);
-        line + start..line + self.length.min(start + self.block)
-    }
-
-    #[inline(always)]
-    fn block_of(&self, weight: usize) -> usize {
-        weight / self.length * self.length.div_ceil(self.block) + weight % self.length / self.block
-    }
-}
-
-/// In the order of its lines.
-struct Weights {
-    lines: Lines,
-    values: Vec<f32>,
-    levels: Levels,
-    fits: Vec<Fit>,
 }
 
 impl Job<'_> {
@@ -263,130 +166,4 @@ pub fn floats_of(entry: &Entry) -> Result<Vec<f32>> {
         values.extend(buffer.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)));
     }
     Ok(values)
-}
-
-impl Weights {
-    /// `work` for runs of whole blocks, each with its fit, in order.
-    fn by_blocks<T: Send>(
-        &self,
-        threads: usize,
-        start: impl Fn() -> T + Sync,
-        work: impl Fn(&mut T, Range<usize>, Fit) + Sync,
-    ) -> Vec<T> {
-        let (blocks, share) = (self.fits.len(), SHARE.div_ceil(self.lines.block));
-        in_parallel(
-            blocks.div_ceil(share),
-            threads,
-            #[inline(always)]
-            |at| {
-                let mut result = start();
-                for block in at * share..blocks.min((at + 1) * share) {
-                    work(&mut result, self.lines.weights_of(block), self.fits[block]);
-                }
-                result
-            },
-        )
-    }
-
-    /// The level of each weight, counted from its zero point.
-    fn nearest(&self, threads: usize) -> Vec<f32> {
-        let shares = self.by_blocks(
-            threads,
-            Vec::new,
-            #[inline(always)]
-            |rounded, own, fit| {
-                let (levels, per_unit) = (self.levels.from(fit.zero), fit.per_unit());
-                rounded.extend(self.values[own].iter().map(|x| levels.nearest([x * per_unit])[0]));
-            },
-        );
-        let mut all = Vec::with_capacity(self.values.len());
-        shares.into_iter().for_each(|it| all.extend(it));
-        all
-    }
-
-    /// Rounds again the weights that `moments` are for.
-    fn feed_back(&self, moments: &Moments, rounded: &mut [f32], threads: usize) {
-        let mut places = vec![0; self.values.len()];
-        self.lines.layout.positions().enumerate().for_each(|(place, at)| places[at] = place);
-        let parts = moments.parts();
-        let factors = in_parallel(
-            parts.len(),
-            threads,
-            #[inline(always)]
-            |at| {
-                Factor::new(
-                    parts[at].moments,
-                    [parts[at].inputs.len(), moments.width],
-                    moments.samples,
-                )
-            },
-        );
-        let tasks = parts
-            .iter()
-            .zip(&factors)
-            .flat_map(|it| it.0.channels.chunks(LANES).map(move |own| (it, own)));
-        for tasks in Vec::from_iter(tasks).chunks(8 * threads) {
-            let changes = in_parallel(
-                tasks.len(),
-                threads,
-                #[inline(always)]
-                |at| {
-                    let ((part, factor), channels) = tasks[at];
-                    let own = |input: usize| {
-                        channels.iter().map(move |it| it + part.inputs[input]).map(|at| places[at])
-                    };
-                    let mut changes = Vec::with_capacity(channels.len() * part.inputs.len());
-                    let weights = |input| {
-                        let mut weights = [0.0; LANES];
-                        weights
-                            .iter_mut()
-                            .zip(own(input))
-                            .for_each(|(to, at)| *to = self.values[at]);
-                        weights
-                    };
-                    factor.round(weights, |input, mut wanted| {
-                        for (x, at) in wanted.iter_mut().zip(own(input)) {
-                            let fit = self.fits[self.lines.block_of(at)];
-                            let [level] = self.levels.from(fit.zero).nearest([*x * fit.per_unit()]);
-                            changes.push((at, level));
-                            *x = level * fit.scale;
-                        }
-                        wanted
-                    });
-                    changes
-                },
-            );
-            changes.into_iter().flatten().for_each(|(at, level)| rounded[at] = level);
-        }
-    }
-
-    /// The packed codes in their stored order, and the sums for a [`Part`].
-    fn encode(&self, code: Code, rounded: &[f32], threads: usize) -> (Bytes, [f64; 2]) {
-        let coder = self.levels.coder(code);
-        let shares = self.by_blocks(
-            threads,
-            || (Vec::new(), [0.0; 2]),
-            |(codes, sums), own, fit| {
-                codes.extend(rounded[own.clone()].iter().map(|level| coder(level + fit.zero)));
-                for (&x, level) in self.values[own.clone()].iter().zip(&rounded[own]) {
-                    *sums = [
-                        sums[0] + f64::from(x - level * fit.scale).powi(2),
-                        sums[1] + f64::from(x).powi(2),
-                    ];
-                }
-            },
-        );
-        let (mut packed, bits) = (vec![0; code.size_bytes(rounded.len())], code.bits());
-        let mut codes = shares.iter().flat_map(|(codes, _)| codes);
-        self.lines.layout.positions().for_each(|at| {
-            copy_bits(
-                bits,
-                codes.next().map_or(&[0], std::slice::from_ref),
-                0,
-                &mut packed,
-                at * bits,
-            )
-        });
-        (packed.into(), [0, 1].map(|at| shares.iter().map(|it| it.1[at]).sum()))
-    }
 }

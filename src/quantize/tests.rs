@@ -1,3 +1,5 @@
+//! Rounding, ranges and stages, each against what plain arithmetic gives.
+
 use proptest::prelude::*;
 
 use super::activations::Histogram;

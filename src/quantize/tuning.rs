@@ -51,18 +51,11 @@ impl<'a> Tuner<'a> {
         let work = draft.weights.len()
             * draft.weights.iter().map(|it| draft.entry(it).count()).sum::<usize>();
         let writes = original.card.generating().is_some();
-        let (most, mut probes, mut values) = (PROBE_WORK / work.max(1), Vec::new(), 0);
-        for batch in samples.batches(original).take(if writes {
-            PASSAGES
-        } else {
-            most.clamp(PROBES[0], PROBES[1])
-        }) {
-            let mut batch = batch?;
-            if let (true, [ids]) = (writes, &mut batch.inputs[..])
-                && let [_, length] = *ids.shape()
-            {
-                *ids = ids.view(ids.layout().sliced(1, 0, length.min(PASSAGE_TOKENS)));
-            }
+        let most =
+            if writes { PASSAGES } else { (PROBE_WORK / work.max(1)).clamp(PROBES[0], PROBES[1]) };
+        let (mut probes, mut values) = (Vec::new(), 0);
+        for batch in samples.cut_to(PASSAGE_TOKENS, original).batches(original).take(most) {
+            let batch = batch?;
             values += batch.inputs.iter().map(Tensor::count).sum::<usize>();
             if probes.len() >= PROBES[0] && values > PROBE_VALUES {
                 break;

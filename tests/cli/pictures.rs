@@ -71,6 +71,10 @@ fn a_folder_may_have_its_own_test_part() {
         (&report["labels"][0], &report["metrics"]["split"], &report["metrics"]["samples"]),
         (&json!("across"), &json!("test"), &json!(4))
     );
+    let small = sandbox.run("quantize set.safetensors --calibrate set --json").json();
+    assert!(small["calibration"]["on"].as_str().unwrap().ends_with("train"));
+    assert!(small["comparison"]["on"].as_str().unwrap().ends_with("val"));
+    assert!(small["comparison"]["accuracy_before"].is_number());
 }
 
 #[test]

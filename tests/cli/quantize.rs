@@ -1,3 +1,5 @@
+//! Quantizing: its schemes, its data, its report, and what it refuses to write.
+
 use serde_json::Value;
 use shrew::formats::onnx::encode_graph;
 use shrew::model::Entries;
@@ -6,7 +8,8 @@ use shrew::runtime::random;
 use shrew::runtime::tensor::Tensor;
 
 use crate::models::{constant, floats, node, npy, onnx, saved};
-use crate::sandbox::{DEFAULT_RUN, Sandbox, project_file};
+use crate::sandbox::{DEFAULT_RUN, Ran, Sandbox, project_file};
+use crate::tiny::STORY;
 
 const SCHEMES: [&str; 6] = ["int8", "int4", "nf4", "mxfp4", "mxfp6", "mxfp8"];
 
@@ -324,4 +327,35 @@ fn a_normed_output_is_held_to_its_cosine() {
     let sandbox = with_graph([64, 64], layers, &[("a", matrix([64, 64], 1))]);
     let report = sandbox.run("quantize m.onnx --json").json();
     assert!(report["comparison"]["agreement"].is_null());
+}
+
+#[test]
+fn a_sliding_window_shorter_than_the_passages_is_no_obstacle_to_gguf() {
+    let sandbox = Sandbox::with_tiny(&["mistral"]);
+    sandbox.write("notes.txt", String::from_iter((0..20).map(|it| format!("{it}: {STORY}\n"))));
+    for flags in ["--no-calibration", "--calibrate notes.txt"] {
+        let ran = sandbox.run(&format!("quantize mistral {flags} -fo q.gguf --json"));
+        assert!(number(&ran.says("becomes 9 tokens").json()["comparison"]["cosine"]) > 0.9);
+    }
+}
+
+#[test]
+fn a_diff_calls_gguf_s_blocks_by_their_names() {
+    let sandbox = Sandbox::with_tiny(&["llama"]);
+    sandbox.run("convert llama plain.gguf").exits(0);
+    sandbox.run("quantize llama --no-calibration -o small.gguf").exits(0);
+    let ran = sandbox.run("inspect plain.gguf --diff small.gguf").exits(3);
+    assert!(ran.stdout().contains("→ Q8_0"), "{}", ran.stdout());
+}
+
+#[test]
+fn without_a_name_it_takes_a_folder_that_has_its_own_family() {
+    let sandbox = Sandbox::with_tiny(&["llama"]);
+    sandbox
+        .write("llama/model.sw", std::fs::read(project_file("assets/families/llama.sw")).unwrap());
+    sandbox.edit("llama/config.json", |it| it["model_type"] = "mine".into());
+    let ran =
+        sandbox.command("quantize --no-calibration").current_dir(sandbox.path("llama")).output();
+    Ran(ran.unwrap()).exits(0);
+    sandbox.run("infer llama/llama.int8.safetensors --prompt the --max-tokens 2").exits(0);
 }

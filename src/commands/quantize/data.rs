@@ -4,14 +4,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 
-use super::{ActivationsName, Args, Stages};
+use super::stages::Stages;
+use super::{ActivationsName, Args};
 use crate::commands::context::Context;
 use crate::commands::exit::usage;
 use crate::commands::flags::{Preprocessing, count};
 use crate::commands::infer::as_flags;
 use crate::commands::input;
 use crate::commands::reading::Reading;
-use crate::data::{BuiltIn, Location, Part, read_text};
+use crate::data::{BuiltIn, Location, Part, Source, read_text, table};
 use crate::formats;
 use crate::infer::Stepwise;
 use crate::infer::vision::default_preprocessing;
@@ -92,7 +93,7 @@ impl DataFlags {
                     if part == Part::Train { "training" } else { "test" }
                 )
             }
-            Location::Folder(_) => return Samples::images(path, model),
+            Location::Folder(_) => return Samples::images(&Location::folder_of(path, part), model),
             Location::Table(_) => {}
             Location::Text(_) if card.text.is_some() || card.generating().is_some() => {}
             Location::Text(_) if card.language.is_some() => {
@@ -106,11 +107,17 @@ impl DataFlags {
             }
         }
         let mut reading = Reading::new(&mut context.console);
-        let data = location.read(part, &mut reading)?.dataset(
-            model,
-            context.results.threads,
-            &mut reading,
-        );
+        let source = location.read(part, &mut reading)?;
+        if let (Source::Table(sheet), Some(encoding)) = (&source, &card.table)
+            && sheet.answered(&encoding.target).is_err()
+        {
+            // Only the accuracy needs a target.
+            let rows = table::inputs(sheet, encoding, &model.graph()?.inputs, &mut reading);
+            return rows
+                .and_then(|it| Samples::tensors(name.clone(), vec![(String::new(), it)], model))
+                .context(name);
+        }
+        let data = source.dataset(model, context.results.threads, &mut reading);
         Samples::of_dataset(name.clone(), data.context(name)?, model)
     }
 
@@ -145,7 +152,7 @@ impl DataFlags {
         let most_held = if writes { MAX_HELD_PASSAGES } else { MAX_HELD_OUT };
         if source.is_none() && !self.no_calibration && Stepwise::of(model, 1).is_some() {
             let count = most + if self.dataset.is_some() { 0 } else { most_held };
-            let stages = Stages { console: &context.console, bar: Default::default() };
+            let stages = Stages::new(&context.console);
             let written =
                 quantize::own_text(stored, settings, (count, seed), &mut context.session, &stages);
             calibration =
@@ -153,8 +160,8 @@ impl DataFlags {
             drop(stages);
             context.renew_session()?;
         }
-        let test_part =
-            self.calibrate.as_deref().map_or(own_set, |it| BuiltIn::find(it).map(|_| it));
+        let has_parts = |it: &&Path| Location::find(it, None, false).is_ok_and(|it| it.has_parts());
+        let test_part = self.calibrate.as_deref().or(own_set).filter(has_parts);
         let mut comparison = self
             .dataset
             .as_deref()

@@ -3,30 +3,26 @@
 mod data;
 mod places;
 mod report;
+mod settings;
+mod stages;
 
-use std::cell::RefCell;
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, bail};
 use clap::{ArgGroup, ValueEnum};
 use data::DataFlags;
+use stages::Stages;
 
 use super::context::Context;
-use super::exit::{self, Exit, usage};
+use super::exit::{self, Exit};
 use super::flags::{self, Machine, Preprocessing, Reporting, Weights};
 use super::input::{self, Need};
-use super::names;
 use super::output::{self, FormatName};
 use crate::formats::export::{Fill, Target};
-use crate::formats::{Format, gguf, onnx, spool};
+use crate::formats::spool;
 use crate::model::{Stored, write_bytes};
-use crate::quantize::{
-    self, Activations, Axes, Family, Granularity, Rejected, Request, Settings, Watcher,
-};
-use crate::report::{Console, Progress};
+use crate::quantize::{self, Family, Rejected};
 use crate::runtime::Device;
-use crate::runtime::graph::Graph;
 
 /// Make a model smaller and faster, and measure what that costs
 #[derive(clap::Args)]
@@ -136,25 +132,8 @@ fn block_size(text: &str) -> Result<usize, String> {
     size.ok_or_else(|| "it must be a power of two from 16 to 2048".into())
 }
 
-/// Shows each stage as a bar.
-struct Stages<'a> {
-    console: &'a Console,
-    bar: RefCell<Option<Progress>>,
-}
-
-impl Watcher for Stages<'_> {
-    fn begin(&self, stage: &str, steps: usize) {
-        self.bar.take();
-        self.bar.replace(Some(Progress::of_stage(self.console, stage, steps as u64)));
-    }
-
-    fn advance(&self, steps: usize) {
-        self.bar.borrow().iter().for_each(|bar| bar.advance(steps));
-    }
-}
-
 pub fn run(args: &Args) -> Result<()> {
-    let mut request = args.request()?;
+    let request = args.request()?;
     let (source, found) = places::source(args.model.as_deref())?;
     input::check_stdin([&source].into_iter().chain(args.data.paths()))?;
     let name = input::name_of(&source);
@@ -168,15 +147,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let target = Target::from(output::format(args.to, args.output.as_deref(), format)?);
     output::check_suits(target.format, &model).context(name.clone())?;
-    if target.format == Format::Gguf
-        && request.family == Family::Int8
-        && args.block_size.is_none()
-        && !args.per_channel
-        && !args.per_tensor
-    {
-        request.granularity = Granularity::Block(gguf::BLOCK);
-    }
-    check_target(target.format, request)?;
+    let request = args.fit_to(target.format, request)?;
     let mut warnings = std::mem::take(&mut model.warnings);
     warnings.extend(target.fit(&mut model.clone()).context(name.clone())?);
     let defaults = args.data.settle_card(&mut model, &args.preprocessing).context(name.clone())?;
@@ -218,7 +189,7 @@ pub fn run(args: &Args) -> Result<()> {
         target.fit(&mut model)?;
         exit::uninterrupted(|| spool::rehearse(target.outputs(&model, &place.file_name())?))
     };
-    let stages = Stages { console: &context.console, bar: RefCell::default() };
+    let stages = Stages::new(&context.console);
     let outcome = quantize::quantize(
         &model,
         original.as_ref().zip(data.as_ref()),
@@ -258,125 +229,4 @@ pub fn run(args: &Args) -> Result<()> {
         args.explain_dynamic(graph, target.format, is_calibrated, &mut context.console);
     }
     report.give(&mut context)
-}
-
-impl Args {
-    /// Says why no layer has static scales, where they would be expected.
-    fn explain_dynamic(
-        &self,
-        graph: &Graph,
-        format: Format,
-        is_calibrated: bool,
-        console: &mut Console,
-    ) {
-        if self.activations == ActivationsName::Static {
-            console.warn("no layer has static scales: they are for f32 matrices and filters outside subgraphs, with one kind of use");
-        } else if format == Format::Onnx && graph.nodes.iter().any(|it| it.op_type == "Conv") {
-            let usual = if is_calibrated {
-                "they need int8 without blocks, in f32"
-            } else {
-                "--int8 with --calibrate gives them"
-            };
-            let cause = quantize::obstacle(graph).unwrap_or(usual.into());
-            console.note(&format!(
-                "Other runtimes run its convolutions in floats, for lack of static scales: {cause}"
-            ));
-        }
-    }
-}
-
-fn check_target(format: Format, request: Request) -> Result<()> {
-    let encoding = request.encoding(Axes { depth: 0, channel: 0 });
-    let is_ggml = request.granularity == Granularity::Block(gguf::BLOCK)
-        && request.family.is_integer()
-        && !request.is_asymmetric;
-    if format == Format::Gguf && !is_ggml {
-        return Err(usage(
-            "gguf holds only plain --int4 and --int8, which are Q4_0 and Q8_0; for the others write safetensors or hurray",
-        ));
-    }
-    if format == Format::Onnx && !onnx::holds_quantized(&encoding) {
-        let what = if request.family.is_integer() {
-            "blocks of more than 256"
-        } else {
-            request.family.name()
-        };
-        return Err(usage(format!(
-            "onnx cannot hold {what}; use --int4 or --int8 with blocks of at most 256, or write safetensors or hurray"
-        )));
-    }
-    Ok(())
-}
-
-impl Args {
-    fn request(&self) -> Result<Request> {
-        let family = self.scheme.unwrap_or(if self.int4 { Family::Int4 } else { Family::Int8 });
-        if !family.is_integer() && (self.per_channel || self.per_tensor || self.asymmetric) {
-            return Err(usage(format!(
-                "{} has only symmetric blocks; the other options are for int8 and int4",
-                family.name()
-            )));
-        }
-        let granularity = match self.block_size {
-            Some(size) => Granularity::Block(size),
-            None if self.per_channel => Granularity::Channel,
-            None if self.per_tensor => Granularity::Tensor,
-            None => family.usual_granularity(),
-        };
-        let request = Request { family, granularity, is_asymmetric: self.asymmetric };
-        if self.activations == ActivationsName::Static && !request.suits_static_scales() {
-            return Err(usage("--activations static is for symmetric int8 without blocks"));
-        }
-        Ok(request)
-    }
-
-    /// Returns the copies that were dropped, and what `--keep` names.
-    fn gather(
-        &self,
-        model: &mut Stored,
-        context: &mut Context,
-    ) -> Result<(Vec<[String; 2]>, BTreeSet<String>)> {
-        let named = |model: &Stored| match self.keep.is_empty() {
-            true => Ok(BTreeSet::new()),
-            false => names::matching(model, "--keep", &self.keep),
-        };
-        // The flag goes by the names that `inspect` shows, or else by those that a report does.
-        let kept = named(model);
-        let ties = quantize::gather_weights(
-            model,
-            kept.as_ref().unwrap_or(&BTreeSet::new()),
-            &mut context.session,
-        )?;
-        Ok(match (kept, named(model)) {
-            (Ok(kept), more) => (ties, &kept | &more.unwrap_or_default()),
-            (Err(_), kept) => (ties, kept?),
-        })
-    }
-
-    fn settings(
-        &self,
-        model: &Stored,
-        request: Request,
-        kept: BTreeSet<String>,
-        threads: usize,
-    ) -> Settings {
-        let activations = match self.activations {
-            ActivationsName::Auto => Activations::Auto,
-            ActivationsName::Static => Activations::Static,
-            ActivationsName::Dynamic => Activations::Dynamic,
-        };
-        Settings {
-            request,
-            activations,
-            kept,
-            // Its table of tokens has 8 bits besides.
-            budget: self.budget.unwrap_or(if model.card.generating().is_some() {
-                0.05
-            } else {
-                0.08
-            }),
-            min_agreement: self.min_agreement,
-            threads,
-        }
-    }
 }

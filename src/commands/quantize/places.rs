@@ -9,6 +9,7 @@ use super::Args;
 use crate::commands::exit::usage;
 use crate::commands::output::Place;
 use crate::formats::hub::Reference;
+use crate::formats::repository::{CONFIG, OWN_FAMILY, check_family};
 use crate::formats::{self, Content, Format, MODEL_EXTENSIONS};
 use crate::quantize::{Family, sign_of_quantizing};
 
@@ -20,7 +21,8 @@ pub fn source(given: Option<&Path>) -> Result<(PathBuf, bool)> {
     if let Some(path) = given.or_else(|| is_piped().then_some("-".as_ref())) {
         return Ok((path.into(), false));
     }
-    if formats::repository::check_family(".".as_ref()).is_ok() {
+    let has_own_family = [CONFIG, OWN_FAMILY].iter().all(|it| Path::new(it).is_file());
+    if has_own_family || check_family(".".as_ref()).is_ok() {
         return Ok((".".into(), true));
     }
     let mut found =
