@@ -1,5 +1,7 @@
 //! Gives a model a new last layer, for other classes or numbers than it was made for.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, bail};
 
 use crate::formats::sw::Init;
@@ -103,7 +105,7 @@ pub fn replace(
     seed: u64,
 ) -> Result<Vec<String>> {
     let Model { graph: Some(graph), tensors, .. } = model else { bail!("it has no graph") };
-    let uses = std::collections::HashMap::<String, usize>::from_iter(
+    let uses = HashMap::<String, usize>::from_iter(
         graph.use_counts().into_iter().map(|(name, count)| (name.into(), count)),
     );
     let output = graph.outputs.first_mut().context("it has no output")?;

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::schedule::staleness;
 use crate::infer::Metrics;
 
 /// How one pass over the training samples went. Loss and accuracy are means over the pass.
@@ -56,14 +55,7 @@ impl Progress {
         (self.samples, self.seconds, self.total_loss, self.correct) = (0, 0.0, 0.0, 0.0);
     }
 
-    pub(super) fn validation_losses(&self) -> Vec<f64> {
-        self.epochs.iter().filter_map(|it| Some(it.validation.as_ref()?.loss)).collect()
-    }
-
-    /// Those that have passed since the validation loss last fell.
-    pub fn stale_epochs(&self) -> usize {
-        staleness(self.validation_losses().get(self.unkept_epochs..).unwrap_or_default())
-            .last()
-            .unwrap_or(0)
+    pub(super) fn validation_losses(&self) -> impl Iterator<Item = f64> {
+        self.epochs.iter().filter_map(|it| Some(it.validation.as_ref()?.loss))
     }
 }

@@ -21,17 +21,39 @@ pub struct Moment {
     pub epoch: usize,
 }
 
-/// For each of the validation `losses`, how many epochs have then passed since the last progress.
-pub fn staleness(losses: &[f64]) -> impl Iterator<Item = usize> {
-    losses.iter().scan((f64::INFINITY, 0), |(best, stale), &loss| {
-        (*best, *stale) =
-            if loss < *best * (1.0 - LEAST_PROGRESS) { (loss, 0) } else { (*best, *stale + 1) };
-        Some(*stale)
-    })
+/// How the validation loss has gone.
+#[derive(Clone, Copy)]
+pub struct Staleness {
+    best: f64,
+    /// Those that have passed since the last progress.
+    pub epochs: usize,
+    /// How often `plateau` has cut the rate.
+    cuts: usize,
 }
 
-/// `losses` are those of the validations so far.
-pub fn rate(recipe: &Recipe, Moment { update, updates, epoch }: Moment, losses: &[f64]) -> f64 {
+impl Staleness {
+    pub fn of(losses: impl IntoIterator<Item = f64>, recipe: &Recipe) -> Self {
+        let mut it = Self { best: f64::INFINITY, epochs: 0, cuts: 0 };
+        losses.into_iter().for_each(|loss| it.add(loss, recipe));
+        it
+    }
+
+    pub fn add(&mut self, loss: f64, recipe: &Recipe) {
+        if loss < self.best * (1.0 - LEAST_PROGRESS) {
+            (self.best, self.epochs) = (loss, 0);
+        } else {
+            let step_size = recipe.schedule.cuts(recipe.epochs).map_or(1, |it| it.1);
+            self.epochs += 1;
+            self.cuts += usize::from(self.epochs.is_multiple_of(step_size));
+        }
+    }
+}
+
+pub fn rate(
+    recipe: &Recipe,
+    Moment { update, updates, epoch }: Moment,
+    staleness: Staleness,
+) -> f64 {
     let (schedule, peak) = (recipe.schedule, recipe.optimizer.lr);
     let (at, warm, last) = (update as f64, schedule.warmup_steps as f64, updates as f64 - 1.0);
     let progress =
@@ -46,9 +68,7 @@ pub fn rate(recipe: &Recipe, Moment { update, updates, epoch }: Moment, losses: 
         _ if at < warm => peak * (at + 1.0) / warm,
         ScheduleKind::Constant => peak,
         ScheduleKind::Step | ScheduleKind::Exponential => cut(epoch / step_size),
-        ScheduleKind::Plateau => {
-            cut(staleness(losses).filter(|&it| it > 0 && it % step_size == 0).count())
-        }
+        ScheduleKind::Plateau => cut(staleness.cuts),
         // It would reach its floor one update after the last, so that each does something.
         ScheduleKind::Linear => peak + (schedule.min_lr - peak) * progress(warm, last + 1.0),
         ScheduleKind::Cosine => ease((warm, peak), (last, schedule.min_lr)),
@@ -76,7 +96,8 @@ mod tests {
         recipe.optimizer.lr = 1.0;
         for (epoch, expected_rate) in expected.iter().enumerate() {
             let moment = Moment { update: epoch, updates: expected.len(), epoch };
-            let found = rate(&recipe, moment, &losses[..epoch.min(losses.len())]);
+            let found =
+                rate(&recipe, moment, Staleness::of(losses.iter().copied().take(epoch), &recipe));
             assert!((found - expected_rate).abs() < 1e-6, "epoch {epoch}: {found}");
         }
     }

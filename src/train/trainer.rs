@@ -10,7 +10,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::feed::{Batch, Feed};
 use super::optimizer::{self, Phase};
-use super::schedule::{self, Moment};
+use super::schedule::{self, Moment, Staleness};
 use super::sharing::{self, Sharing};
 use super::step::{self, Setup, Step};
 use super::{Epoch, Job, Progress, store};
@@ -51,6 +51,9 @@ pub struct Trainer<'a> {
     /// Those of the best epoch, where that is to be the result.
     pub(super) best: Option<NamedTensors>,
     pub progress: Progress,
+    /// Over all epochs, for the schedule; and over those that may be the best, for patience.
+    pub(super) staleness: Staleness,
+    pub(super) kept_staleness: Staleness,
     predictor: Predictor<'a>,
 }
 
@@ -102,6 +105,8 @@ impl<'a> Trainer<'a> {
             shuffler: ChaCha8Rng::seed_from_u64(random::key(seed, SHUFFLE_STREAM)),
             best: None,
             progress: Progress::default(),
+            staleness: Staleness::of([], recipe),
+            kept_staleness: Staleness::of([], recipe),
             setup,
             predictor,
         })
@@ -115,7 +120,7 @@ impl<'a> Trainer<'a> {
     pub fn is_done(&self) -> bool {
         let Recipe { epochs, patience, .. } = *self.setup.job.recipe;
         self.progress.epochs.len() >= epochs
-            || patience.is_some_and(|it| self.progress.stale_epochs() >= it)
+            || patience.is_some_and(|it| self.kept_staleness.epochs >= it)
     }
 
     /// Trains to the end of the epoch, which it returns, unless `observer` wants a pause before.
@@ -139,8 +144,12 @@ impl<'a> Trainer<'a> {
         }
         let validation =
             (!split.validation.is_empty()).then(|| self.validate(session)).transpose()?;
+        if let Some(Metrics { loss, .. }) = validation {
+            self.staleness.add(loss, recipe);
+            self.kept_staleness.add(loss, recipe);
+        }
         self.progress.end_epoch(self.setup.counts_correct(), validation);
-        if recipe.patience.is_some() && self.progress.stale_epochs() == 0 {
+        if recipe.patience.is_some() && self.kept_staleness.epochs == 0 {
             self.best = Some(self.averaged(session)?);
         }
         Ok(self.progress.epochs.last())
@@ -174,14 +183,14 @@ impl<'a> Trainer<'a> {
         observer: &mut impl Observer,
     ) -> Result<()> {
         let (Job { recipe, ranks, .. }, samples) = (self.setup.job, self.order.0.len());
-        let (losses, updates) = (progress.validation_losses(), recipe.updates(samples));
+        let updates = recipe.updates(samples);
         thread::scope(|scope| {
             let (mut batches, mut queued) =
                 (self.setup.feed.all(self.batches(progress), scope).peekable(), Vec::new());
             while let Some((batch, inputs)) = batches.next() {
                 let moment =
                     Moment { update: progress.updates, updates, epoch: progress.epochs.len() };
-                progress.rate = schedule::rate(recipe, moment, &losses);
+                progress.rate = schedule::rate(recipe, moment, self.staleness);
                 let mut inputs = inputs?;
                 inputs.push(optimizer::rates(recipe, progress.rate, progress.updates));
                 let special =

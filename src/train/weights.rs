@@ -1,8 +1,9 @@
 //! The tensors of a run: the latest, their running average, the best, and what a checkpoint needs.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::optimizer::{STATE_PREFIX, average_of};
+use super::schedule::Staleness;
 use super::{Progress, Trainer, first_not_finite, store};
 use crate::model::{Entries, Entry};
 use crate::runtime::Session;
@@ -54,7 +55,7 @@ impl Trainer<'_> {
 
     /// Counted from 1, if its tensors are to be the result.
     pub fn best_epoch(&self) -> Option<usize> {
-        self.best.as_ref().map(|_| self.progress.epochs.len() - self.progress.stale_epochs())
+        self.best.as_ref().map(|_| self.progress.epochs.len() - self.kept_staleness.epochs)
     }
 
     /// Ends the run: puts its result in `session`, to be evaluated, and returns it.
@@ -82,7 +83,7 @@ impl Trainer<'_> {
         state: &Entries,
         session: &mut Session,
     ) -> Result<()> {
-        anyhow::ensure!(
+        ensure!(
             progress.samples < self.setup.job.split.training.len(),
             "the checkpoint is damaged"
         );
@@ -104,6 +105,10 @@ impl Trainer<'_> {
         }
         let unkept_epochs =
             if self.best.is_some() { progress.unkept_epochs } else { progress.epochs.len() };
+        let recipe = self.setup.job.recipe;
+        self.staleness = Staleness::of(progress.validation_losses(), recipe);
+        self.kept_staleness =
+            Staleness::of(progress.validation_losses().skip(unkept_epochs), recipe);
         self.progress = progress;
         self.progress.unkept_epochs = unkept_epochs;
         Ok(())

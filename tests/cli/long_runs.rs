@@ -90,6 +90,7 @@ fn a_checkpoint_is_a_model_and_is_not_lost_or_misused() {
         ("--resume c --patience 2", "--validation 0 --seed 0"),
         ("--resume c --freeze head.*", "another --freeze"),
         ("--checkpoint x --log x", "a name each"),
+        #[cfg(unix)]
         ("--checkpoint /dev/null", "takes a file"),
     ] {
         assert!(!sandbox.run(&format!("{QUICK} {flags}")).says(cause).0.status.success());

@@ -218,3 +218,33 @@ fn a_trained_model_heeds_or_refuses_the_flags_of_tables() {
     let report = sandbox.run("train m --dataset stars.csv --loss mse --epochs 1 --json").json();
     assert!(report["metrics"]["mae"].is_number(), "{report}");
 }
+
+#[test]
+fn quantizing_needs_no_target() {
+    let sandbox = with_tables();
+    sandbox.run("train --dataset shop.csv --epochs 5").exits(0);
+    let cut = |line: &str| format!("{}\n", line.rsplit_once(',').unwrap().0);
+    sandbox.write("bare.csv", String::from_iter(table(0..400).lines().map(cut)));
+    let [whole, bare] = ["shop", "bare"].map(|it| {
+        sandbox
+            .run(&format!("quantize shop.safetensors --calibrate {it}.csv -o {it}.hrry --json"))
+            .json()
+    });
+    assert!(
+        whole["comparison"]["accuracy_before"].is_number()
+            && bare["comparison"]["accuracy_before"].is_null()
+    );
+    assert_eq!(["calibration", "comparison"].map(|it| &bare[it]["samples"]), [320, 80]);
+}
+
+#[test]
+fn a_handful_of_rows_to_validate_on_gets_a_warning() {
+    let sandbox = Sandbox::new();
+    sandbox.write("few.csv", table(0..40));
+    let train = "train --dataset few.csv --epochs 1";
+    sandbox.run(train).exits(0).says("only 4 rows, so its score means little");
+    for share in [0.0, 0.25] {
+        let ran = sandbox.run(&format!("{train} --validation {share}")).exits(0);
+        assert!(!ran.stderr().contains("means little"));
+    }
+}

@@ -1,3 +1,5 @@
+//! Training on images in memory: networks, recipes and their flags.
+
 use serde_json::{Value, json};
 
 use crate::models::saved;

@@ -1,6 +1,9 @@
 //! What a run keeps on disk as it goes: a checkpoint to resume from, and a log.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -67,6 +70,8 @@ pub struct Keeper {
     log: Option<Destination>,
     /// Where a checkpoint goes on an interrupt, if none was named.
     spare: Option<Destination>,
+    /// The epochs that this run has put in the log.
+    logged: Cell<usize>,
 }
 
 #[derive(Serialize)]
@@ -130,7 +135,7 @@ impl Keeping {
         };
         let checkpoint = open("--checkpoint", &self.checkpoint, self.is_one_file())?;
         // A log is written again from the checkpoint's history, which must have all that it has.
-        let history = resumed.map(|it| log_of(&it.run.progress.epochs)).transpose()?;
+        let history = resumed.map(|it| log_of(&it.run.progress.epochs, 0)).transpose()?;
         let both = history.zip(self.log.as_ref().filter(|it| it.is_file()));
         let is_own = both.is_some_and(|(history, path)| {
             std::fs::read(path).is_ok_and(|it| history.as_bytes().starts_with(&it))
@@ -150,7 +155,7 @@ impl Keeping {
         let spare =
             Destination::default_name(&stem.with_added_extension("checkpoint.safetensors"), inputs)
                 .ok();
-        Ok(Keeper { checkpoint, log, spare })
+        Ok(Keeper { checkpoint, log, spare, logged: Cell::new(0) })
     }
 }
 
@@ -160,10 +165,10 @@ impl Keeper {
     }
 
     /// Saves both, and ends the run if a signal has come to any rank. `tensors` gives the model and
-    /// its state, and training began at `start`.
+    /// its state, `progress` replaces that of `run`, and training began at `start`.
     pub fn save(
         &self,
-        (run, start): (&Run, Instant),
+        (run, progress, start): (&Run, &Progress, Instant),
         tensors: impl FnOnce() -> Result<(Model, Entries)>,
         ranks: &Ranks,
         context: &Saver,
@@ -180,7 +185,8 @@ impl Keeper {
             self.spare.as_ref().filter(|_| signal.is_some() && start.elapsed() > WORTH_SAVING);
         let checkpoint = self.checkpoint.as_ref().or(spare).map(|to| {
             let (model, entries) = tensors()?;
-            let checkpoint = Some(Checkpoint { json: serde_json::to_string(run)?, entries });
+            let run = Run { progress: progress.clone(), ..run.clone() };
+            let checkpoint = Some(Checkpoint { json: serde_json::to_string(&run)?, entries });
             anyhow::Ok((to, Stored { checkpoint, ..Stored::from(&model) }))
         });
         let checkpoint = checkpoint.transpose()?;
@@ -188,7 +194,7 @@ impl Keeper {
             checkpoint
                 .iter()
                 .try_for_each(|(to, it)| context.save(to, |out| safetensors::write(it, out)))?;
-            self.write_log(&run.progress.epochs, context)
+            self.write_log(&progress.epochs, context)
         };
         let mut written = write();
         // A first signal must not cost this checkpoint. A second one may, and leaves the one before.
@@ -211,15 +217,25 @@ impl Keeper {
         Err(Exit::Signalled(status).into())
     }
 
+    /// Whole at first, or if it has gone; otherwise it gets the new lines.
     fn write_log(&self, epochs: &[Epoch], context: &Saver) -> Result<()> {
-        let Some(log) = self.log.as_ref().filter(|_| !epochs.is_empty()) else { return Ok(()) };
-        context.save(log, |out| Ok(out.write_all(log_of(epochs)?.as_bytes())?))
+        let logged = self.logged.get();
+        let Some(log) = self.log.as_ref().filter(|_| epochs.len() > logged) else { return Ok(()) };
+        match (logged > 0).then(|| File::options().append(true).open(log.path())) {
+            Some(Ok(mut file)) => file
+                .write_all(log_of(epochs, logged)?.as_bytes())
+                .with_context(|| format!("cannot write {}", log.path().display()))?,
+            _ => context.save(log, |out| Ok(out.write_all(log_of(epochs, 0)?.as_bytes())?))?,
+        }
+        self.logged.set(epochs.len());
+        Ok(())
     }
 }
 
-fn log_of(epochs: &[Epoch]) -> Result<String> {
-    (1..)
-        .zip(epochs)
+/// The lines of `epochs`, but for the first `skipped`.
+fn log_of(epochs: &[Epoch], skipped: usize) -> Result<String> {
+    (skipped + 1..)
+        .zip(&epochs[skipped..])
         .map(|(epoch, results)| Ok(serde_json::to_string(&Line { epoch, results })? + "\n"))
         .collect()
 }

@@ -2,6 +2,7 @@
 
 mod args;
 mod keeping;
+mod outputs;
 mod recipe;
 mod resuming;
 mod settings;
@@ -9,13 +10,13 @@ mod start;
 mod training;
 mod watcher;
 
-use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 pub use args::Args;
-use keeping::{Keeper, Resumed, Run};
+use keeping::{Resumed, Run};
+use outputs::Outputs;
 use start::{Start, Started};
 use training::Training;
 
@@ -23,12 +24,11 @@ use super::context::{Context, cores};
 use super::exit::{self, Exit, usage};
 use super::flags::{Machine, Reporting};
 use super::input::{self, Network};
-use super::output::{self, Place};
 use super::reading::Reading;
 use crate::data::{Dataset, Location, Part, Source, Split, Unit};
 use crate::formats::export::some_of;
 use crate::formats::{Format, sw};
-use crate::model::{Recipe, Stored};
+use crate::model::Recipe;
 use crate::report::{Console, Form};
 use crate::runtime::Device;
 use crate::train::{Ranks, exported};
@@ -66,15 +66,6 @@ struct Opened<'a> {
     seed: u64,
     outputs: Outputs,
     context: Context,
-}
-
-/// Only the lead has any.
-#[derive(Default)]
-struct Outputs {
-    model: Option<(Place, Format)>,
-    keeper: Keeper,
-    /// The files that are read, and so must not be written.
-    inputs: Vec<PathBuf>,
 }
 
 impl<'a> Opened<'a> {
@@ -181,7 +172,7 @@ impl<'a> Opened<'a> {
             Vec::new()
         };
         let (names, share) = ([&*name, &location.name()], validation.unwrap_or(USUAL_VALIDATION));
-        let started = Start {
+        let mut started = Start {
             args,
             network: &network,
             names,
@@ -204,7 +195,8 @@ impl<'a> Opened<'a> {
             ));
         }
 
-        let Started { model, data, fresh } = &started;
+        let own_split = started.split.take();
+        let Started { model, data, fresh, .. } = &started;
         let own = model.card.training.clone().unwrap_or_else(|| {
             if is_exported { recipe::for_fine_tuning(&model.card) } else { Recipe::default() }
         });
@@ -222,9 +214,10 @@ impl<'a> Opened<'a> {
             validation > 0.0 || !recipe.needs_validation(),
             usage("--patience and --schedule plateau need some --validation data")
         );
-        let split = match data.unit {
-            Unit::Passage => Split::at_end(data.len(), validation),
-            _ => Split::at_random(data.len(), &data.class_of_each(), validation, seed),
+        let split = match own_split {
+            Some(split) => Ok(split),
+            None if data.unit == Unit::Passage => Split::at_end(data.len(), validation),
+            None => Split::at_random(data.len(), &data.class_of_each(), validation, seed),
         };
         let run = Run {
             frozen: args.frozen(&started, &name, resumed.as_ref())?,
@@ -274,61 +267,6 @@ fn test_part(
         );
     }
     test.dataset(&started.model, threads, reading)
-}
-
-impl Outputs {
-    fn new(
-        args: &Args,
-        location: &Location,
-        (network, own): (Option<&Network>, Format),
-        resumed: Option<&Resumed>,
-    ) -> Result<Self> {
-        let named = args
-            .model
-            .iter()
-            .chain(&args.preprocessing.labels)
-            .chain(args.keeping.input())
-            .chain(&args.weights.path);
-        let files = Vec::from_iter(
-            named
-                .chain(network.map_or(&[][..], Network::further_files))
-                .cloned()
-                .chain(location.files()),
-        );
-        let inputs = Vec::from_iter(files.iter().map(PathBuf::as_path));
-        let stem: PathBuf = match location {
-            Location::BuiltIn(set, _) => set.to_string().into(),
-            Location::Folder(path) => {
-                path.canonicalize()?.file_name().unwrap_or("model".as_ref()).into()
-            }
-            _ => args
-                .dataset
-                .file_stem()
-                .filter(|_| args.dataset.is_file())
-                .unwrap_or("model".as_ref())
-                .into(),
-        };
-        let format = output::format(args.to, args.output.as_deref(), own)?;
-        let trained = match network {
-            Some(Network::Trained(it)) if format == Format::Gguf => {
-                Stored { graph: it.graph.clone(), card: it.card.clone(), ..Stored::default() }
-            }
-            _ => Stored::default(),
-        };
-        output::check_suits(format, &trained)?;
-        let place = Place::new(
-            args.output.as_deref(),
-            (&stem, format),
-            args.reporting.overwrite(),
-            &inputs,
-        )?;
-        let keeper = args.keeping.open(&args.reporting, &inputs, (&place.main, &stem), resumed)?;
-        Ok(Self { model: Some((place, format)), keeper, inputs: files })
-    }
-
-    fn inputs(&self) -> Vec<&Path> {
-        self.inputs.iter().map(PathBuf::as_path).collect()
-    }
 }
 
 /// Each rank takes a GPU and a share of the cores. Only the lead says anything.

@@ -6,9 +6,10 @@ use anyhow::{Context as _, Error, Result, anyhow, ensure};
 use serde::Serialize;
 
 use super::keeping::{Resumed, Run};
+use super::outputs::Outputs;
 use super::start::{self, Started};
 use super::watcher::Watcher;
-use super::{Args, Outputs, settings};
+use super::{Args, settings};
 use crate::commands::context::{Context, Saver};
 use crate::commands::exit;
 use crate::commands::input::Network;
@@ -21,6 +22,9 @@ use crate::report::Console;
 use crate::report::text::{counted, grouped, printable};
 use crate::runtime::backend::OutOfMemory;
 use crate::train::{Epoch, Job, Ranks, Sharing, Trainer};
+
+/// With fewer samples to validate on, one of them moves the accuracy by over a tenth.
+const LEAST_VALIDATION: usize = 10;
 
 pub struct Training<'a> {
     pub args: &'a Args,
@@ -98,6 +102,11 @@ impl Training<'_> {
             ));
         }
         self.announce(micro_batches, context);
+        // A passage is scored on each of its tokens.
+        if (1..LEAST_VALIDATION).contains(&split.validation.len()) && data.unit != Unit::Passage {
+            let [one, many] = data.unit.names();
+            context.console.warn(format!("the validation part is only {}, so its score means little; add data, or raise --validation", counted(split.validation.len(), one, many)));
+        }
         if let Some(Resumed { name, run, state }) = &self.resumed {
             trainer
                 .resume(run.progress.clone(), state, &mut context.session)
@@ -251,7 +260,6 @@ impl Training<'_> {
             } else {
                 trainer.advance(session, &mut watcher)?.cloned()
             };
-            let run = Run { progress: trainer.progress.clone(), ..self.run.clone() };
             let tensors = || {
                 Ok((
                     Model { tensors: trainer.tensors(session)?, ..model.clone() },
@@ -259,7 +267,12 @@ impl Training<'_> {
                 ))
             };
             watcher.aside(|| {
-                self.outputs.keeper.save((&run, start), tensors, self.ranks, &Saver { console })
+                self.outputs.keeper.save(
+                    (&self.run, &trainer.progress, start),
+                    tensors,
+                    self.ranks,
+                    &Saver { console },
+                )
             })?;
             epoch.map_or(Ok(()), |it| watcher.epoch(&it, trainer.is_done()))?;
             if trainer.is_done() {

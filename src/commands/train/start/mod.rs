@@ -11,7 +11,7 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use super::Args;
 use crate::commands::exit::usage;
 use crate::commands::input::Network;
-use crate::data::{BuiltIn, Classes, Column, Dataset, Listener, Location, Source, Unit};
+use crate::data::{BuiltIn, Classes, Column, Dataset, Listener, Location, Source, Split, Unit};
 use crate::formats::export::some_of;
 use crate::formats::networks::{self, Takes};
 use crate::formats::sw;
@@ -59,6 +59,8 @@ pub struct Started {
     pub data: Dataset,
     /// The tensors of a new last layer.
     pub fresh: Vec<String>,
+    /// A table's is settled already, since its columns are measured on the training part.
+    pub split: Option<Split>,
 }
 
 /// What a model must give for a sample.
@@ -74,12 +76,17 @@ enum Wanted {
 impl Start<'_> {
     pub fn run(&mut self, source: &Source) -> Result<Started> {
         self.check_flags(source)?;
+        let mut split = None;
         let (mut model, wanted, probe) = match source {
             Source::Pictures(pictures) => self.for_pictures(pictures)?,
             Source::Table(sheet) if self.own_card().is_some_and(|it| it.language.is_some()) => {
                 self.for_sentences(sheet)?
             }
-            Source::Table(sheet) => self.for_table(sheet)?,
+            Source::Table(sheet) => {
+                let (model, wanted, probe, own) = self.for_table(sheet)?;
+                split = Some(own);
+                (model, wanted, probe)
+            }
             Source::Text(bytes) => self.for_text(bytes)?,
             Source::Tensors(tensors) => self.for_tensors(tensors)?,
         };
@@ -99,7 +106,7 @@ impl Start<'_> {
             }
             self.args.preprocessing.apply_levels(image)?;
         }
-        Ok(Started { model, data, fresh })
+        Ok(Started { model, data, fresh, split })
     }
 
     fn check_flags(&self, source: &Source) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Settles which columns of a table a network takes, and which it learns.
 
+use std::collections::{HashMap, HashSet};
+
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Probe, Start, Wanted};
@@ -11,8 +13,8 @@ use crate::runtime::graph::Dim;
 use crate::runtime::tensor::Tensor;
 
 impl Start<'_> {
-    pub(super) fn for_table(&mut self, sheet: &Sheet) -> Result<(Model, Wanted, Probe)> {
-        let (encoding, wanted, rows) = self.encoding(sheet).context(self.names[1].to_owned())?;
+    pub(super) fn for_table(&mut self, sheet: &Sheet) -> Result<(Model, Wanted, Probe, Split)> {
+        let (encoding, wanted, split) = self.encoding(sheet).context(self.names[1].to_owned())?;
         let (outputs, are_numbers) = match &wanted {
             Wanted::Classes(it) => (it.names.len(), false),
             _ => (encoding.target.scales().len(), true),
@@ -21,7 +23,7 @@ impl Start<'_> {
             ("features", encoding.width()),
             ("outputs", outputs),
             ("numbers", are_numbers.into()),
-            ("samples", rows),
+            ("samples", split.training.len()),
         ];
         let mut model =
             self.model(&sizes, |_| Ok(vec![vec![Dim::Unknown, Dim::Fixed(encoding.width())]]))?;
@@ -29,7 +31,7 @@ impl Start<'_> {
         let input = table::as_input(&row, &encoding, &model.graph()?.inputs)
             .context(self.names[0].to_owned())?;
         (model.card.image, model.card.table, model.card.text) = (None, Some(encoding), None);
-        Ok((model, wanted, Probe { unit: Unit::Row, inputs: vec![input.type_of(1)] }))
+        Ok((model, wanted, Probe { unit: Unit::Row, inputs: vec![input.type_of(1)] }, split))
     }
 
     /// A model from elsewhere knows nothing of shrew's scaling, but its `fresh` layer may learn that.
@@ -55,19 +57,19 @@ impl Start<'_> {
         ));
     }
 
-    /// With how many rows it has to learn from. A model that has learnt from a table keeps its columns.
-    fn encoding(&mut self, sheet: &Sheet) -> Result<(TableEncoding, Wanted, usize)> {
+    /// With the split of the rows that have a target. A model that has learnt from a table keeps its columns.
+    fn encoding(&mut self, sheet: &Sheet) -> Result<(TableEncoding, Wanted, Split)> {
         let (flags, own) = (&self.args.data, self.own_card().and_then(|it| it.table.clone()));
         let own_targets =
             Vec::from_iter(own.iter().flat_map(|it| it.target.columns()).map(String::from));
+        let features = own.iter().flat_map(|it| &it.features);
+        let used = HashMap::<_, _>::from_iter(
+            features.filter_map(|it| Some((sheet.position(it.column())?, it))),
+        );
         for name in flags.ignore.iter().chain(&flags.categorical) {
-            let (column, is_ignored) = (sheet.find(name)?, flags.ignore.contains(name));
-            let mut used = own
-                .iter()
-                .flat_map(|it| &it.features)
-                .filter(|it| sheet.find(it.column()).ok() == Some(column));
+            let (feature, is_ignored) = (used.get(&sheet.find(name)?), flags.ignore.contains(name));
             ensure!(
-                !used.any(|it| is_ignored || matches!(it, Feature::Number(_))),
+                !feature.is_some_and(|it| is_ignored || matches!(it, Feature::Number(_))),
                 "the model has learnt from {name:?} as it is; train a new one to change that"
             );
         }
@@ -85,7 +87,7 @@ impl Start<'_> {
         }
         let keeps = |it: &&TableEncoding| {
             let places =
-                |names: &[String]| Vec::from_iter(names.iter().map(|it| sheet.find(it).ok()));
+                |names: &[String]| Vec::from_iter(names.iter().map(|it| sheet.position(it)));
             places(wishes.targets) == places(&own_targets)
                 && wishes.wants_numbers != Some(it.target.scales().is_empty())
         };
@@ -125,12 +127,13 @@ impl Start<'_> {
             || table::features(sheet, &target, &training, &wishes, self.listener),
             |it| Ok(it.features),
         )?;
-        if let Some(feature) = features.iter().find(|it| target.columns().contains(&it.column())) {
+        let targets = HashSet::<_>::from_iter(target.columns());
+        if let Some(feature) = features.iter().find(|it| targets.contains(it.column())) {
             bail!(
                 "the model takes {:?} as an input, so that cannot be its target",
                 feature.column()
             );
         }
-        Ok((TableEncoding { features, target }, wanted, training.len()))
+        Ok((TableEncoding { features, target }, wanted, split))
     }
 }

@@ -17,6 +17,8 @@ use crate::runtime::program::Type;
 const USUAL_CONTEXT: usize = 128;
 /// A short text gets shorter passages, so as to have this many.
 const LEAST_PASSAGES: usize = 20;
+/// The start of a text that is counted for that. It holds them all at up to 50 bytes a token.
+const COUNTED_BYTES: usize = 50 * USUAL_CONTEXT * LEAST_PASSAGES;
 
 impl Start<'_> {
     pub(super) fn for_text(&mut self, bytes: &Bytes) -> Result<(Model, Wanted, Probe)> {
@@ -70,8 +72,9 @@ impl Start<'_> {
             ))
         );
         let dtype = text::input_of(&model.graph()?.inputs).context(name.clone())?.dtype;
+        let start = text.slice(..str::from_utf8(text)?.floor_char_boundary(COUNTED_BYTES));
         let usual = USUAL_CONTEXT.min(
-            text::tokens_of(text, &model.card).context(name.clone())?.count() / LEAST_PASSAGES,
+            text::tokens_of(&start, &model.card).context(name.clone())?.count() / LEAST_PASSAGES,
         );
         let language = model.card.language.as_mut().expect("it writes text");
         let passage =
