@@ -1,6 +1,6 @@
 //! The kernels that work along one axis.
 
-use super::case::{Case, assert_matches_reference, program_of, quarters};
+use super::case::{Case, assert_matches_reference, interpret, noise, program_of, quarters};
 use crate::runtime::program::{Direction, Function, Normalize, Taps};
 use crate::runtime::tensor::{DType, Tensor};
 
@@ -72,7 +72,7 @@ fn rankings_settle_ties_and_nan_as_the_reference_does() {
 #[test]
 fn eigenvectors_rebuild_their_matrix() {
     for side in [1, 2, 3, 8, 33] {
-        let inputs = [super::case::noise(crate::runtime::tensor::DType::F64, &[side, side], 0)];
+        let inputs = [noise(DType::F64, &[side, side], 0)];
         let program = program_of(&inputs, |b, x| {
             let symmetric = b.transpose(x[0]).and_then(|it| b.add(it, x[0]))?;
             let [values, vectors] = b.eigen(symmetric)?;
@@ -80,7 +80,7 @@ fn eigenvectors_rebuild_their_matrix() {
             let rebuilt = b.matmul(scaled, vectors)?;
             Ok(vec![b.sub(rebuilt, symmetric)?, values, vectors])
         });
-        let error = super::case::interpret(&program, &inputs, &mut Default::default()).remove(0);
+        let error = interpret(&program, &inputs, &mut Default::default()).remove(0);
         assert!(error.to_vec::<f64>().iter().all(|it| it.abs() < 1e-12));
         assert_matches_reference(&program, &inputs, [0.0, 1e-10]);
     }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use proptest::prelude::*;
 
-use super::case::{assert_matches_reference, program_of, quarters};
+use super::case::{assert_matches_reference, program_of, quarters, sessions};
 use super::kernels::{any_width, any_window};
 use crate::runtime::plan::Plan;
 use crate::runtime::program::formula::clamp;
@@ -126,7 +126,7 @@ fn large_constants_are_computed_once() {
         Ok(vec![b.matmul(x[0], weights)?, weights])
     });
     assert_matches_reference(&program, &inputs, [0.0, 0.0]);
-    let (_, mut session) = super::case::sessions().next().unwrap();
+    let (_, mut session) = sessions().next().unwrap();
     let executable = session.compile(program).unwrap();
     session.timeline = Some(Vec::new());
     session.run(&executable, &inputs).unwrap();
