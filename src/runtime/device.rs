@@ -2,11 +2,10 @@
 
 use std::str::FromStr;
 
-use anyhow::{Context, Error, Result, anyhow};
+use anyhow::{Context, Error, Result, ensure};
 
 use super::backend::Backend;
-use super::cpu::{self, IsaCap};
-use super::cuda;
+use super::{cpu, cuda};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
@@ -37,21 +36,12 @@ impl Device {
         local_rank: usize,
         threads: usize,
     ) -> Result<(Box<dyn Backend>, Option<Error>)> {
-        let on_cpu = |reason| Ok((cpu::open(IsaCap::from_environment()?, threads)?, reason));
+        let on_cpu = |reason| Ok((cpu::open(threads)?, reason));
         match self {
             Self::Cpu => on_cpu(None),
             Self::Cuda(number) => {
-                let open = || {
-                    let cards = cuda::cards()?.context(cuda::NO_DRIVER)?;
-                    let card = cards.get(number).ok_or_else(|| match cards.len() {
-                        0 => anyhow!(cuda::NO_CARD),
-                        count => anyhow!("the last GPU is cuda:{}", count - 1),
-                    });
-                    card.and_then(|_| {
-                        cuda::open(cards[(number + local_rank) % cards.len()].clone(), threads)
-                    })
-                };
-                Ok((open().with_context(|| format!("cannot use cuda:{number}"))?, None))
+                let gpu = open_gpu(number, local_rank, threads);
+                Ok((gpu.with_context(|| format!("cannot use cuda:{number}"))?, None))
             }
             Self::Auto => {
                 let first =
@@ -63,4 +53,11 @@ impl Device {
             }
         }
     }
+}
+
+fn open_gpu(number: usize, local_rank: usize, threads: usize) -> Result<Box<dyn Backend>> {
+    let cards = cuda::cards()?.context(cuda::NO_DRIVER)?;
+    let last = cards.len().checked_sub(1).context(cuda::NO_CARD)?;
+    ensure!(number <= last, "the last GPU is cuda:{last}");
+    cuda::open(cards[(number + local_rank) % cards.len()].clone(), threads)
 }

@@ -1,40 +1,13 @@
-//! How the ranks of a job reach each other, and the steps of a plan that pass tensors between them.
+//! The steps of a plan that pass tensors between ranks: on the devices where the back end can, and
+//! otherwise through the host and the [`Link`].
 
 use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::backend::{Address, Backend};
+pub use super::backend::Link;
+use super::backend::{Backend, Piece};
 use super::program::Exchange;
-
-/// All ranks make the calls that involve them all in the same order. A failure ends the job.
-pub trait Link {
-    fn rank(&self) -> usize;
-    fn size(&self) -> usize;
-    /// Waits for the others.
-    fn sum(&self, values: &mut [f64]);
-    fn sum_floats(&self, terms: &[f32], sums: &mut [f32]);
-    /// Gives all the ranks the `bytes` of `root`.
-    fn broadcast(&self, root: usize, bytes: &mut [u8]);
-    /// Returns at once. The sum of the first half of `buffer` goes to the second.
-    fn start_sum(&self, tag: usize, buffer: Vec<f32>);
-    fn finish_sum(&self, tag: usize) -> Vec<f32>;
-    /// Returns at once.
-    fn send(&self, to: usize, tag: usize, bytes: Vec<u8>);
-    fn receive(&self, from: usize, tag: usize, bytes: &mut [u8]);
-    /// Ends all the ranks.
-    fn abort(&self, status: u8) -> !;
-}
-
-/// Where a tensor lies, and its size in bytes.
-pub type Piece = (Address, usize);
-
-/// Sums of f32 over all ranks that stay on their devices.
-pub trait DeviceSums {
-    /// `pieces` may change once this has returned.
-    fn start(&mut self, tag: usize, pieces: &[Piece]) -> Result<()>;
-    fn finish(&mut self, tag: usize, pieces: &[Piece]) -> Result<()>;
-}
 
 /// An exchange, without its receipts.
 pub struct Transfer {

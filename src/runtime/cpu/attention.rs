@@ -8,16 +8,15 @@ use std::ops::Range;
 use anyhow::Result;
 use fearless_simd::prelude::*;
 
-use super::Kernel;
 use super::copy::Matrix;
 use super::dots::dot;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::math;
-use super::matmul::Stack;
 use super::memory::{Canvas, Operands, Scratch};
-use super::product::packed::blocks;
 use super::product::{ENOUGH_ROWS, Left, Panels, Target, offsets};
-use super::team::{Team, share};
+use super::stack::Stack;
+use super::team::{Team, blocks, share};
 use crate::runtime::plan::{Operand, Step};
 use crate::runtime::program;
 

@@ -4,12 +4,13 @@ use anyhow::Result;
 
 use super::constants::Workshop;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::memory::Span;
 use super::pairs::{self, Fold, Paired};
 use super::repacked::{Repacked, Shared};
 use super::{
-    Kernel, attention, conv, copy, dots, doubles, eigen, indexing, integer, linear, map, matmul,
-    noise, normalize, pool, reduce, scan, softmax, top,
+    attention, conv, copy, dots, doubles, eigen, indexing, integer, linear, map, matmul, noise,
+    normalize, pool, reduce, scan, softmax, top,
 };
 use crate::runtime::plan::{Operand, Step};
 use crate::runtime::program::{Integer, Primitive};

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use bytemuck::Pod;
 
-use super::Kernel;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::memory::{Canvas, Operands};
 use super::team::{Team, share};
 use crate::runtime::plan::Step;

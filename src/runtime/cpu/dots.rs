@@ -4,11 +4,11 @@
 use anyhow::Result;
 use fearless_simd::prelude::*;
 
-use super::Kernel;
 use super::isa::Isa;
-use super::matmul::Stack;
+use super::kernel::Kernel;
 use super::memory::Operands;
 use super::product::Finish;
+use super::stack::Stack;
 use super::team::Team;
 use crate::runtime::plan::Step;
 use crate::runtime::program::Epilogue;

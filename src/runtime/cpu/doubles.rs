@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 
-use super::Kernel;
 use super::isa::Isa;
-use super::matmul::Stack;
+use super::kernel::Kernel;
 use super::memory::Operands;
+use super::stack::Stack;
 use super::team::Team;
 use crate::runtime::plan::Step;
 use crate::runtime::program::Epilogue;

@@ -6,8 +6,8 @@
 
 use anyhow::Result;
 
-use super::Kernel;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::memory::Operands;
 use super::team::Team;
 use crate::runtime::reference::eigen::{MAX_SWEEPS, in_order, is_diagonal, rotation};

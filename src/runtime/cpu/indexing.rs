@@ -5,9 +5,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use fearless_simd::prelude::*;
 
-use super::Kernel;
 use super::copy::block_starts;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::memory::Operands;
 use super::team::Team;
 use crate::runtime::plan::Operand;

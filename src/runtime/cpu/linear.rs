@@ -4,15 +4,14 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::Kernel;
 use super::constants::Workshop;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::memory::{Canvas, Operands, Scratch};
 use super::product::halves::Halves;
-use super::product::packed::blocks;
 use super::product::weights::Weights;
 use super::product::{BLOCK_ROWS, ENOUGH_ROWS, Finish, Left, Panels, Target, offsets};
-use super::team::Team;
+use super::team::{Team, blocks};
 use crate::runtime::plan::Step;
 use crate::runtime::program::Epilogue;
 use crate::runtime::tensor::Tensor;

@@ -6,8 +6,8 @@ use fearless_simd::prelude::*;
 
 use super::isa::Isa;
 
-/// Adding this leaves the nearest integer in the low bits of the mantissa.
-const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+/// Adding it leaves the nearest integer in a float's low bits, in two's complement.
+pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 const LEAST_EXPONENT: f32 = -87.3;
 
@@ -157,12 +157,6 @@ pub fn round_to_f16<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
     let rounder = power * (1.5 * 8192.0);
     let size = (x.abs() + rounder) - rounder;
     size.simd_gt(65504.0).select(isa.splat(f32::INFINITY), size).copysign(x)
-}
-
-#[inline(always)]
-pub fn round_to_bf16<I: Isa>(_: I, x: I::Vector) -> I::Vector {
-    let bits = x.to_bits();
-    x.is_nan().select(x, I::Vector::from_bits((bits + ((bits >> 16) & 1) + 0x7fff) & 0xffff_0000))
 }
 
 /// As a cast to the integers from `low` to `high`: it truncates and wraps, and NaN gives 0.

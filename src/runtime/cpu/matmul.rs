@@ -2,18 +2,18 @@
 
 use anyhow::Result;
 
-use super::Kernel;
 use super::copy::Matrix;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::memory::{Canvas, Operands, Scratch};
 use super::product::sparse::{self, Lists, Zeros};
 use super::product::{
     Ahead, BLOCK_ROWS, ENOUGH_ROWS, Factor, Finish, Left, Panels, Target, offsets,
 };
+use super::stack::Stack;
 use super::team::Team;
 use crate::runtime::plan::Step;
 use crate::runtime::program::{Epilogue, Levels};
-use crate::runtime::tensor::Layout;
 
 pub struct MatMul<I> {
     isa: I,
@@ -33,44 +33,6 @@ pub struct MatMul<I> {
 const CONFLICTING_STRIDE: usize = 128;
 /// The distance between those of a copy: an odd number of cache lines.
 const COPY_STRIDE: usize = (BLOCK_ROWS.div_ceil(16) | 1) * 16;
-
-/// The matrices of one operand.
-pub struct Stack {
-    pub starts: Layout,
-    pub shape: [usize; 2],
-    pub strides: [usize; 2],
-    levels: Option<Levels>,
-}
-
-impl Stack {
-    pub fn new(Layout { shape, strides, .. }: &Layout, levels: Option<Levels>) -> Self {
-        let axis = shape.len() - 2;
-        Self {
-            starts: Layout {
-                shape: shape[..axis].to_vec(),
-                strides: strides[..axis].to_vec(),
-                offset: 0,
-            },
-            shape: [shape[axis], shape[axis + 1]],
-            strides: [strides[axis], strides[axis + 1]],
-            levels,
-        }
-    }
-
-    #[inline]
-    pub fn floats<'a>(&self, operand: &'a [f32], index: usize) -> Matrix<'a> {
-        let values = &operand[self.starts.position_of(index)..];
-        Matrix { values, shape: self.shape, strides: self.strides }
-    }
-
-    fn matrix<'a>(&self, operand: &'a [u8], index: usize) -> Factor<'a> {
-        let Some(levels) = self.levels else {
-            return Factor::Floats(self.floats(bytemuck::cast_slice(operand), index));
-        };
-        let values = &operand[self.starts.position_of(index)..];
-        Factor::Bytes(Matrix { values, shape: self.shape, strides: self.strides }, levels)
-    }
-}
 
 /// Some rows and columns of one product.
 struct Block<'a> {

@@ -4,6 +4,7 @@
 //! and bytes; anything else in those runs on the reference.
 
 mod attention;
+mod backend;
 mod choice;
 mod constants;
 mod conv;
@@ -14,6 +15,7 @@ mod eigen;
 mod indexing;
 mod integer;
 mod isa;
+mod kernel;
 mod linear;
 mod map;
 mod math;
@@ -30,33 +32,22 @@ mod reduce;
 mod repacked;
 mod scan;
 mod softmax;
+mod stack;
 mod team;
 mod top;
-#[cfg(target_arch = "x86_64")]
-mod x86;
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use anyhow::{Context, Result, bail};
-use bytes::Bytes;
-use constants::{Forms, Workshop};
+use anyhow::{Result, bail};
+use backend::Cpu;
 use fearless_simd::Level;
-use isa::{Isa, Portable};
-use memory::{Block, Heap, Operands, Pages, Span};
-use repacked::Shared;
-use team::Team;
+use isa::Portable;
 
-use super::backend::{Address, Backend, Memory, Peaks, Routine, Routines};
-use super::plan::{Operand, Plan, Step};
-use super::program::Primitive;
-use super::tensor::DType;
+use super::backend::Backend;
 
 /// The environment variable that caps the instruction set.
-pub const ISA_VARIABLE: &str = "SHREW_ISA";
+const ISA_VARIABLE: &str = "SHREW_ISA";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum IsaCap {
+enum IsaCap {
     Portable,
     Avx2,
     AvxVnni,
@@ -64,7 +55,7 @@ pub enum IsaCap {
 }
 
 impl IsaCap {
-    pub fn from_environment() -> Result<Self> {
+    fn from_environment() -> Result<Self> {
         let name = std::env::var_os(ISA_VARIABLE).unwrap_or_default();
         Ok(match name.to_string_lossy().to_lowercase().as_str() {
             "portable" => Self::Portable,
@@ -78,8 +69,12 @@ impl IsaCap {
     }
 }
 
+pub fn open(threads: usize) -> Result<Box<dyn Backend>> {
+    open_capped(IsaCap::from_environment()?, threads)
+}
+
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub fn open(cap: IsaCap, threads: usize) -> Result<Box<dyn Backend>> {
+fn open_capped(cap: IsaCap, threads: usize) -> Result<Box<dyn Backend>> {
     let level = Level::new();
     #[cfg(target_arch = "x86_64")]
     match (level.as_avx512(), level.as_avx2()) {
@@ -87,11 +82,7 @@ pub fn open(cap: IsaCap, threads: usize) -> Result<Box<dyn Backend>> {
         (_, Some(avx2)) if cap >= IsaCap::Avx2 => {
             Cpu::open(avx2, cap >= IsaCap::AvxVnni && is_x86_feature_detected!("avxvnni"), threads)
         }
-        _ => Cpu::open(
-            Portable(level.as_sse2().context("this processor lacks SSE2")?),
-            false,
-            threads,
-        ),
+        _ => Cpu::open(Portable(level.as_sse2().expect("every x86-64 has SSE2")), false, threads),
     }
     #[cfg(not(target_arch = "x86_64"))]
     fearless_simd::dispatch!(level, simd => Cpu::open(Portable(simd), false, threads))
@@ -101,7 +92,7 @@ pub fn open(cap: IsaCap, threads: usize) -> Result<Box<dyn Backend>> {
 #[cfg(test)]
 pub fn every_isa(threads: usize) -> Vec<Box<dyn Backend>> {
     let caps = [IsaCap::Portable, IsaCap::Avx2, IsaCap::AvxVnni, IsaCap::Avx512];
-    let mut all = Vec::from(caps.map(|cap| open(cap, threads).unwrap()));
+    let mut all = Vec::from(caps.map(|cap| open_capped(cap, threads).unwrap()));
     all.dedup_by_key(|backend| backend.hardware());
     #[cfg(target_arch = "x86_64")]
     let wide = Cpu::open(isa::Wide(Level::new().as_sse2().unwrap()), false, threads);
@@ -110,202 +101,4 @@ pub fn every_isa(threads: usize) -> Vec<Box<dyn Backend>> {
         fearless_simd::dispatch!(Level::new(), simd => Cpu::open(isa::Wide(simd), false, threads));
     all.push(wide.unwrap());
     all
-}
-
-trait Kernel {
-    fn run(&mut self, team: &mut Team, operands: Operands) -> Result<()>;
-}
-
-/// For a step whose work the next one does.
-struct Idle;
-
-impl Kernel for Idle {
-    fn run(&mut self, _: &mut Team, _: Operands) -> Result<()> {
-        Ok(())
-    }
-}
-
-/// A step, ready to run.
-struct Call {
-    kernel: Box<dyn Kernel>,
-    /// The inputs and then the outputs.
-    spans: Vec<Span>,
-    inputs: usize,
-    node: Arc<str>,
-}
-
-#[derive(Default)]
-struct Prepared {
-    calls: Vec<Call>,
-    /// The constants that spans point into.
-    constants: Vec<Bytes>,
-}
-
-struct Cpu<I> {
-    isa: I,
-    /// Whether the processor has [`Isa::native_dot`].
-    has_dot: bool,
-    team: Team,
-    heap: Heap,
-    weights_heap: Heap,
-    forms: Forms,
-    allocations: Vec<Block>,
-    routines: Routines<Prepared>,
-}
-
-impl<I: Isa> Cpu<I> {
-    fn open(isa: I, has_dot: bool, threads: usize) -> Result<Box<dyn Backend>> {
-        let (team, forms) = (Team::new(threads)?, Forms::default());
-        let [heap, weights_heap] = [Pages::Huge, Pages::Small].map(Heap::new);
-        Ok(Box::new(Self {
-            isa,
-            has_dot,
-            team,
-            heap,
-            weights_heap,
-            forms,
-            allocations: vec![],
-            routines: Routines::default(),
-        }))
-    }
-
-    fn span(&self, at: Address, size_bytes: usize) -> Span {
-        self.allocations[at.memory.0].span().part(at.offset_bytes, size_bytes)
-    }
-
-    fn span_of(&self, Operand { dtype, layout, .. }: &Operand, mut at: Address) -> Span {
-        at.offset_bytes += layout.offset * dtype.size_bytes();
-        self.span(at, layout.extent().saturating_sub(layout.offset) * dtype.size_bytes())
-    }
-
-    fn call(
-        &mut self,
-        plan: &Plan,
-        step: &Step,
-        addresses: &[Option<Address>],
-        constants: &mut Vec<Bytes>,
-        shared: Option<Shared>,
-    ) -> Result<Call> {
-        let Self { weights_heap: heap, team, forms, has_dot, .. } = self;
-        let mut workshop = Workshop { heap, team, forms, has_dot: *has_dot };
-        let is_gather = matches!(step.primitive, Primitive::Gather { .. });
-        let weights_index = usize::from(!is_gather);
-        let weights = step.inputs.get(weights_index).and_then(|it| plan.constant(it));
-        let is_bf16 = plan.factors == Some(DType::BF16);
-        let mut built_in = None;
-        if let Some(weights) = &weights {
-            if is_bf16 {
-                built_in = choice::paired_with_weights(self.isa, step, weights, &mut workshop)?;
-            }
-            if built_in.is_none() {
-                built_in = choice::with_weights(self.isa, step, weights, &mut workshop)?;
-            }
-        }
-        let mut spans = Vec::new();
-        for (index, operand) in step.operands().enumerate() {
-            spans.push(match (addresses[operand.buffer.index()], plan.constant(operand)) {
-                _ if index == 0 && step.is_in_place() && choice::is_of_usual_size(step) => {
-                    Span::over(&[])
-                }
-                (Some(address), _) => self.span_of(operand, address),
-                (_, Some(tensor)) if index != weights_index || built_in.is_none() => {
-                    // A table is copied as bytes, and may be too large to copy for nothing.
-                    constants.push(if is_gather && index == 0 {
-                        tensor.stored_bytes()
-                    } else {
-                        memory::aligned(tensor.stored_bytes())
-                    });
-                    Span::over(&constants[constants.len() - 1])
-                }
-                _ => Span::over(&[]),
-            });
-        }
-        let kernel = built_in
-            .or_else(|| is_bf16.then(|| choice::paired(self.isa, step, shared.clone()))?)
-            .or_else(|| choice::tuned(self.isa, step, &spans, shared))
-            .unwrap_or_else(|| Box::new(plain::Plain(step.clone())));
-        Ok(Call { kernel, spans, inputs: step.inputs.len(), node: step.node.clone() })
-    }
-}
-
-impl<I: Isa> Backend for Cpu<I> {
-    fn device(&self) -> String {
-        "cpu".into()
-    }
-
-    fn hardware(&self) -> String {
-        format!("{}{}", I::NAME, if self.has_dot { " with VNNI" } else { "" })
-    }
-
-    fn rounds_factors_to(&self) -> Option<DType> {
-        self.isa.pairs().map(|_| DType::BF16)
-    }
-
-    fn measure_peaks(&mut self) -> Result<Peaks> {
-        peaks::measure(self.isa, &mut self.team, &mut self.heap)
-    }
-
-    fn allocate(&mut self, size_bytes: usize) -> Result<Memory> {
-        self.allocations.push(self.heap.allocate(size_bytes)?);
-        Ok(Memory(self.allocations.len() - 1))
-    }
-
-    fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
-        // SAFETY: `self` owns the allocation, and no kernel is running.
-        unsafe { self.span(to, bytes.len()).as_mut_slice() }.copy_from_slice(bytes);
-        Ok(())
-    }
-
-    fn copy(&mut self, from: Address, to: Address, size_bytes: usize) -> Result<()> {
-        assert_ne!(from.memory, to.memory);
-        // SAFETY: likewise, and the two do not overlap.
-        self.write(to, unsafe { self.span(from, size_bytes).as_slice() })
-    }
-
-    fn read(&mut self, from: Address, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: likewise.
-        let from: &[u8] = unsafe { self.span(from, bytes.len()).as_slice() };
-        self.team.deal((from.len(), from.len() / 256), [bytes], |ours, [to], _| {
-            to.copy_from_slice(&from[ours])
-        });
-        Ok(())
-    }
-
-    fn prepare(&mut self, plan: &Plan, addresses: &[Option<Address>]) -> Result<Routine> {
-        let mut prepared = Prepared::default();
-        let uses = plan.uses();
-        for (index, (step, shared)) in plan.steps.iter().zip(repacked::sharing(plan)).enumerate() {
-            let mut call = self.call(plan, step, addresses, &mut prepared.constants, shared)?;
-            if reduce::follows_its_terms(plan, index, &uses) {
-                let terms = &mut prepared.calls[index - 1];
-                if let Some(kernel) =
-                    choice::reducing(self.isa, [&plan.steps[index - 1], step], &terms.spans)
-                {
-                    call.spans.splice(..1, terms.spans[..terms.inputs].iter().copied());
-                    (call.kernel, call.inputs, terms.kernel) =
-                        (kernel, terms.inputs, Box::new(Idle));
-                }
-            }
-            prepared.calls.push(call);
-        }
-        Ok(self.routines.add(prepared))
-    }
-
-    fn run(&mut self, routine: Routine, mut times: Option<&mut Vec<Duration>>) -> Result<()> {
-        let prepared = self.routines.get(routine)?;
-        for Call { kernel, spans, inputs, node } in &mut prepared.calls {
-            let (start, (inputs, outputs)) =
-                (times.is_some().then(Instant::now), spans.split_at(*inputs));
-            // SAFETY: `self` owns the allocations and constants and runs one step at a time, and a
-            // plan gives each output of a step a buffer of its own, which is no constant.
-            let operands = unsafe { Operands::new(inputs, outputs) };
-            kernel.run(&mut self.team, operands).with_context(|| format!("node {node:?}"))?;
-            times.iter_mut().for_each(|times| times.extend(start.map(|it| it.elapsed())));
-        }
-        Ok(())
-    }
-
-    fn discard(&mut self, routine: Routine) {
-        self.routines.remove(routine);
-    }
 }

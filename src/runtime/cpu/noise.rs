@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::Kernel;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::memory::Operands;
 use super::team::Team;
 use crate::runtime::random;

@@ -6,78 +6,13 @@
 
 use anyhow::Result;
 
-use super::Kernel;
-use super::isa::Isa;
+use super::isa::{Isa, Pairs};
+use super::kernel::Kernel;
 use super::memory::{self, Operands, Span};
 use super::team::Team;
 use crate::runtime::plan::Step;
 use crate::runtime::program::Primitive;
 use crate::runtime::tensor::{Layout, Tensor};
-
-/// The instruction set `I`, with pairs for the factors of its products.
-#[derive(Clone, Copy)]
-pub struct Pairs<I>(I);
-
-impl<I> Pairs<I> {
-    /// # Safety
-    /// The processor must have what [`Isa::multiply_pairs`] needs.
-    pub unsafe fn new(isa: I) -> Self {
-        Self(isa)
-    }
-}
-
-impl<I: Isa> Isa for Pairs<I> {
-    type Simd = I::Simd;
-    type Vector = I::Vector;
-    type Bits = I::Bits;
-    const NAME: &str = I::NAME;
-    const REGISTERS: usize = I::REGISTERS;
-    const IS_PAIRED: bool = true;
-
-    #[inline(always)]
-    fn simd(self) -> I::Simd {
-        self.0.simd()
-    }
-
-    #[inline(always)]
-    fn multiply_add(self, a: I::Vector, b: I::Vector, sums: I::Vector) -> I::Vector {
-        // SAFETY: the promise of whoever made `self`.
-        unsafe { self.0.multiply_pairs(a, b, sums) }
-    }
-
-    #[inline(always)]
-    fn pair(self, low: I::Vector, high: I::Vector) -> I::Vector {
-        // SAFETY: likewise.
-        unsafe { self.0.round_to_pairs(low, high) }
-    }
-
-    #[inline(always)]
-    fn load_short(self, values: &[f32]) -> I::Vector {
-        self.0.load_short(values)
-    }
-
-    #[inline(always)]
-    fn store_short(self, vector: I::Vector, values: &mut [f32]) {
-        self.0.store_short(vector, values);
-    }
-
-    #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        self.0.prefetch(address);
-    }
-
-    #[inline(always)]
-    unsafe fn transpose(
-        self,
-        from: *const f32,
-        from_stride: usize,
-        to: *mut f32,
-        to_stride: usize,
-    ) {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.transpose(from, from_stride, to, to_stride) }
-    }
-}
 
 /// The axis of each factor that a product sums over.
 pub fn depth_axes(step: &Step) -> Option<[usize; 2]> {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::Kernel;
+use super::kernel::Kernel;
 use super::memory::Operands;
 use super::team::Team;
 use crate::runtime::plan::Step;

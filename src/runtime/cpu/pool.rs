@@ -4,8 +4,8 @@ use anyhow::Result;
 use bytemuck::Pod;
 use fearless_simd::prelude::*;
 
-use super::Kernel;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::memory::Operands;
 use super::product::Finish;
 use super::team::Team;

@@ -6,8 +6,8 @@
 use anyhow::Result;
 use fearless_simd::prelude::*;
 
-use super::Kernel;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::map::Map;
 use super::math;
 use super::memory::{Operands, Span};

@@ -7,13 +7,13 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::Kernel;
 use super::copy::Matrix;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::linear::Rows;
-use super::matmul::Stack;
 use super::memory::{Operands, Scratch};
 use super::product::{BLOCK_ROWS, Factor, Panels};
+use super::stack::Stack;
 use super::team::Team;
 use crate::runtime::plan::{Plan, Step};
 use crate::runtime::program::{Epilogue, Primitive};

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use fearless_simd::prelude::*;
 
-use super::Kernel;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::math;
 use super::memory::Operands;
 use super::reduce::reduce_all;

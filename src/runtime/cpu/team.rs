@@ -54,6 +54,14 @@ pub fn share(items: usize, part: usize, parts: usize) -> Range<usize> {
     items * part / parts..items * (part + 1) / parts
 }
 
+/// Cuts `items` into the fewest equal blocks of at most `most`.
+pub fn blocks(items: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let (first, all, count) = (items.start, items.len(), items.len().div_ceil(most));
+    (0..count)
+        .map(move |block| share(all, block, count))
+        .map(move |it| first + it.start..first + it.end)
+}
+
 impl Team {
     pub fn new(threads: usize) -> Result<Self> {
         let mut team =

@@ -3,6 +3,7 @@
 //! Nothing here can leave its thread, on which the GPU's context is current.
 
 use std::ffi::{CStr, CString, c_void};
+use std::path::PathBuf;
 use std::ptr::null_mut;
 use std::rc::Rc;
 use std::time::Duration;
@@ -10,7 +11,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 
-use super::libraries;
 use super::script::THREADS;
 use crate::runtime::backend::OutOfMemory;
 
@@ -49,11 +49,30 @@ impl Card {
     }
 }
 
+/// cudarc loads the driver, and panics if that is missing, so this comes before any other call.
+fn has_driver() -> bool {
+    // SAFETY: NVIDIA's libraries may be loaded at any time, on any thread.
+    unsafe { sys::is_culib_present() }
+}
+
+/// As Linux lists it, with or without a driver.
+fn has_nvidia_card() -> bool {
+    let is_card = |device: PathBuf| {
+        let read = |name| std::fs::read_to_string(device.join(name)).unwrap_or_default();
+        read("vendor").trim() == "0x10de" && read("class").starts_with("0x03")
+    };
+    std::fs::read_dir("/sys/bus/pci/devices")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .any(|it| is_card(it.path()))
+}
+
 /// `None` if there is no sign of any. Fails if there is one that the driver cannot reach.
 pub fn cards() -> Result<Option<Vec<Card>>> {
-    if !libraries::has_driver() {
+    if !has_driver() {
         ensure!(
-            !libraries::has_nvidia_card(),
+            !has_nvidia_card(),
             "there is an NVIDIA card, but its driver (libcuda.so.1) cannot be found; install that"
         );
         return Ok(None);

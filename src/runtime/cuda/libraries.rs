@@ -1,13 +1,9 @@
-//! Finds NVIDIA's libraries.
-//!
-//! cudarc loads the driver, and panics if that is missing, so nothing calls it before [`has_driver`].
-//! NVRTC and cuBLAS are loaded here: cudarc would take the first that it finds, of any version.
+//! Finds and loads NVRTC, cuBLAS and NCCL. cudarc would take the first that it finds, of any version.
 
 use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use cudarc::driver;
 
 use super::driver::Card;
 
@@ -56,24 +52,6 @@ macro_rules! call {
     };
 }
 pub(super) use call;
-
-pub fn has_driver() -> bool {
-    // SAFETY: NVIDIA's libraries may be loaded at any time, on any thread.
-    unsafe { driver::sys::is_culib_present() }
-}
-
-/// As Linux lists it, with or without a driver.
-pub fn has_nvidia_card() -> bool {
-    let is_card = |device: PathBuf| {
-        let read = |name| std::fs::read_to_string(device.join(name)).unwrap_or_default();
-        read("vendor").trim() == "0x10de" && read("class").starts_with("0x03")
-    };
-    std::fs::read_dir("/sys/bus/pci/devices")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .any(|it| is_card(it.path()))
-}
 
 /// Of the latest major version that suits both the card and its driver.
 pub fn load(&Card { driver_major, architecture, .. }: &Card) -> Result<Libraries> {

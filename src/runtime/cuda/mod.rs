@@ -26,8 +26,7 @@ use nccl::Nccl;
 use routine::{Bound, Prepared, Work};
 use script::{Argument, Command, Constant, Form, Launch, Place, Region, Script};
 
-use super::backend::{Address, Backend, Memory, Peaks, Routine, Routines};
-use super::link::{DeviceSums, Link, Piece};
+use super::backend::{Address, Backend, DeviceSums, Link, Memory, Peaks, Piece, Routine, Routines};
 use super::plan::Plan;
 use super::reference::place_of;
 use super::tensor::{DType, Identity};

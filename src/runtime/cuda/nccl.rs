@@ -10,7 +10,7 @@ use cudarc::driver::sys::CUstream;
 
 use super::driver::{Allocation, Event, Gpu, Owned, Pointer};
 use super::libraries::{self, Library};
-use crate::runtime::link::Link;
+use crate::runtime::backend::Link;
 
 /// As `nccl.h` has them.
 const FLOAT32: c_int = 7;

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::apply;
+use super::scalar::apply;
 use crate::runtime::program::{Function, Taps, Type};
 use crate::runtime::tensor::{Scalar, Tensor};
 

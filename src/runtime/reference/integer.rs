@@ -1,6 +1,7 @@
 //! What the integer product means: a float product of the values that its bytes stand for.
 
-use super::{matmul, window};
+use super::products::matmul;
+use super::window;
 use crate::runtime::program::{Activations, Affine, Integer, Steps, Type};
 use crate::runtime::tensor::{Scalar, Tensor};
 

@@ -6,23 +6,20 @@
 pub mod eigen;
 mod indexing;
 mod integer;
+mod products;
 mod program;
 mod rows;
 mod scalar;
 mod window;
 
-use std::num::Wrapping;
-use std::ops::{AddAssign, Mul};
-
 use anyhow::Result;
 pub use indexing::place_of;
+use products::{attention, decode, finish, matmul, wrapping_matmul};
 pub use program::{Store, interpret};
 pub use rows::compare;
-pub use scalar::{apply, special};
+pub use scalar::{apply, identity, special};
 
-use super::program::{
-    Argument, Attention, Epilogue, Expression, Levels, Primitive, Reducer, Scale, Type,
-};
+use super::program::{Argument, Expression, Primitive, Reducer, Type};
 use super::random;
 use super::tensor::{Layout, Scalar, Tensor};
 
@@ -46,14 +43,7 @@ pub fn compute(primitive: &Primitive, inputs: &[Tensor], types: &[Type]) -> Resu
         Primitive::Softmax(scale) => vec![rows::softmax(*scale, &inputs[0])],
         Primitive::Normalize(normalize) => vec![rows::normalize(*normalize, inputs)],
         Primitive::MatMul(..) if !of.dtype.is_float() => {
-            let factors = [0, 1]
-                .map(|side| Vec::from_iter(inputs[side].scalars().map(|it| Wrapping(it.to_int()))));
-            let product = multiply([inputs[0].shape(), inputs[1].shape()], factors);
-            return Ok(vec![Tensor::from_scalars(
-                of.dtype,
-                shape,
-                product.into_iter().map(|it| Scalar::Int(it.0)),
-            )]);
+            return Ok(vec![wrapping_matmul(&inputs[0], &inputs[1], of)]);
         }
         Primitive::MatMul(levels, epilogue) => {
             let product = matmul(&decode(&inputs[0], levels[0]), &decode(&inputs[1], levels[1]));
@@ -120,65 +110,6 @@ fn reduce(reducer: Reducer, x: &Tensor, of: &Type) -> Tensor {
         let combine = |so_far| apply(reducer.function(), &[so_far, value]);
         results[target] = Some(results[target].map_or(value, combine));
     }
-    let of_nothing = match reducer {
-        Reducer::Sum => Scalar::Int(0),
-        Reducer::Product => Scalar::Int(1),
-        Reducer::Max if of.dtype.is_float() => Scalar::Float(f64::NEG_INFINITY),
-        Reducer::Min if of.dtype.is_float() => Scalar::Float(f64::INFINITY),
-        Reducer::Max => of.dtype.limits()[0],
-        Reducer::Min => of.dtype.limits()[1],
-    };
+    let of_nothing = identity(reducer.function(), of.dtype);
     Tensor::from_scalars(of.dtype, &of.shape, results.iter().map(|it| it.unwrap_or(of_nothing)))
-}
-
-fn decode(factor: &Tensor, levels: Option<Levels>) -> Tensor {
-    let Some(Levels { scale, shift }) = levels else { return factor.clone() };
-    let values = factor.to_vec::<f32>().into_iter().map(|byte| byte * scale + shift);
-    Tensor::new(factor.shape(), values.collect())
-}
-
-fn matmul(a: &Tensor, b: &Tensor) -> Vec<f64> {
-    multiply([a.shape(), b.shape()], [a.to_vec(), b.to_vec()])
-}
-
-fn multiply<T: Copy + Default + AddAssign + Mul<Output = T>>(
-    [left, right]: [&[usize]; 2],
-    [a, b]: [Vec<T>; 2],
-) -> Vec<T> {
-    let batch = left.len() - 2;
-    let (m, k, n) = (left[batch], left[batch + 1], right[batch + 1]);
-    let rows = left[..batch].iter().product::<usize>() * m;
-    let mut product = vec![T::default(); rows * n];
-    for row in 0..rows {
-        for depth in 0..k {
-            let b_row = &b[(row / m * k + depth) * n..][..n];
-            for (sum, &b) in product[row * n..][..n].iter_mut().zip(b_row) {
-                *sum += a[row * k + depth] * b;
-            }
-        }
-    }
-    product
-}
-
-fn attention(Attention { scale, zeroes_nan }: Attention, inputs: &[Tensor]) -> Vec<f64> {
-    let mut shape = inputs[0].shape().to_vec();
-    shape.splice(shape.len() - 1.., inputs[1].shape().last().copied());
-    let bias = inputs.get(3).map_or(vec![0.0], Tensor::to_vec::<f64>);
-    let scores = matmul(&inputs[0], &inputs[1]).into_iter().zip(bias.into_iter().cycle());
-    let logits = scores.map(|(score, bias)| score * f64::from(scale) + bias);
-    let mut weights = rows::softmax(Scale::Probability, &Tensor::new(&shape, logits.collect()));
-    weights.iter_mut().filter(|it| zeroes_nan && it.is_nan()).for_each(|it| *it = 0.0);
-    matmul(&Tensor::new(&shape, weights), &inputs[2])
-}
-
-/// Applies `epilogue`, where `run` values in a row take the same bias.
-fn finish(mut values: Vec<f64>, epilogue: Epilogue, inputs: &[Tensor], run: usize) -> Vec<f64> {
-    let bias = if epilogue.bias { inputs[2].to_vec() } else { vec![0.0] };
-    let residual = inputs.last().filter(|_| epilogue.residual).map_or(vec![0.0], Tensor::to_vec);
-    let [low, high] = epilogue.clamp.unwrap_or([f32::NEG_INFINITY, f32::INFINITY]).map(f64::from);
-    for (index, value) in values.iter_mut().enumerate() {
-        *value += bias[index / run % bias.len()] + residual[index % residual.len()];
-        *value = value.clamp(low, high);
-    }
-    values
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::apply;
+use super::scalar::apply;
 use crate::runtime::program::{Direction, Function, Normalize, Scale, Type};
 use crate::runtime::tensor::{Scalar, Tensor};
 

@@ -1,7 +1,7 @@
 //! What each elementwise function means.
 
 use crate::runtime::program::{Function, Special};
-use crate::runtime::tensor::Scalar;
+use crate::runtime::tensor::{DType, Scalar};
 
 /// The result before it is rounded to a type. Integers stay exact until that rounding wraps them.
 #[inline(always)]
@@ -48,6 +48,18 @@ pub fn apply(function: Function, arguments: &[Scalar]) -> Scalar {
         | Function::ShiftLeft
         | Function::ShiftRight => f64::NAN,
     })
+}
+
+/// What `function` gives for no values.
+pub fn identity(function: Function, dtype: DType) -> Scalar {
+    match function {
+        Function::Mul => Scalar::Int(1),
+        Function::Max if dtype.is_float() => Scalar::Float(f64::NEG_INFINITY),
+        Function::Min if dtype.is_float() => Scalar::Float(f64::INFINITY),
+        Function::Max => dtype.limits()[0],
+        Function::Min => dtype.limits()[1],
+        _ => Scalar::Int(0),
+    }
 }
 
 pub fn special(function: Special, x: f64) -> f64 {

@@ -6,13 +6,12 @@ use anyhow::Result;
 
 use super::Geometry;
 use super::weight_grad::{Batch, Sums};
-use crate::runtime::cpu::Kernel;
 use crate::runtime::cpu::copy::Matrix;
 use crate::runtime::cpu::isa::Isa;
+use crate::runtime::cpu::kernel::Kernel;
 use crate::runtime::cpu::memory::{Canvas, Operands, Scratch};
-use crate::runtime::cpu::product::packed::blocks;
 use crate::runtime::cpu::product::{Finish, Left, Panels, Target, offsets};
-use crate::runtime::cpu::team::Team;
+use crate::runtime::cpu::team::{Team, blocks};
 
 const ACCUMULATE: Finish = Finish { accumulate: true, bias: &[], clamp: None };
 /// Each product reads and writes all the sums, so small images are taken several at a time.

@@ -7,10 +7,10 @@ use anyhow::Result;
 use fearless_simd::prelude::*;
 
 use super::Geometry;
-use crate::runtime::cpu::Kernel;
 use crate::runtime::cpu::constants::Workshop;
 use crate::runtime::cpu::copy::block_starts;
 use crate::runtime::cpu::isa::Isa;
+use crate::runtime::cpu::kernel::Kernel;
 use crate::runtime::cpu::memory::{Block, Operands};
 use crate::runtime::cpu::product::Finish;
 use crate::runtime::cpu::team::Team;

@@ -5,14 +5,13 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::Geometry;
-use crate::runtime::cpu::Kernel;
 use crate::runtime::cpu::constants::Workshop;
 use crate::runtime::cpu::isa::Isa;
+use crate::runtime::cpu::kernel::Kernel;
 use crate::runtime::cpu::memory::{Canvas, Operands};
-use crate::runtime::cpu::product::packed::blocks;
 use crate::runtime::cpu::product::weights::Weights;
 use crate::runtime::cpu::product::{BLOCK_ROWS, ENOUGH_ROWS, Finish, Left, Target, offsets};
-use crate::runtime::cpu::team::Team;
+use crate::runtime::cpu::team::{Team, blocks};
 use crate::runtime::plan::CHANNELS_LAST;
 use crate::runtime::program::Epilogue;
 use crate::runtime::tensor::Tensor;

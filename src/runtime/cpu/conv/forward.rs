@@ -5,9 +5,9 @@
 use anyhow::Result;
 
 use super::Geometry;
-use crate::runtime::cpu::Kernel;
 use crate::runtime::cpu::copy::Matrix;
 use crate::runtime::cpu::isa::Isa;
+use crate::runtime::cpu::kernel::Kernel;
 use crate::runtime::cpu::memory::{Canvas, Operands};
 use crate::runtime::cpu::pool::{Candidate, Pooled};
 use crate::runtime::cpu::product::{Finish, Left, Panels, Target, offsets};

@@ -20,15 +20,15 @@ pub use direct::Direct;
 use forward::Forward;
 pub use geometry::Geometry;
 use taps::ByTaps;
+use weight_grad::WeightGrad;
 use winograd::Winograd;
 
-use super::Kernel;
 use super::constants::Workshop;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use crate::runtime::plan::Step;
 use crate::runtime::program::{Conv, Epilogue, Primitive};
 use crate::runtime::tensor::Tensor;
-use weight_grad::WeightGrad;
 
 /// The forward pass with constant `weights`.
 pub fn with_weights<I: Isa>(

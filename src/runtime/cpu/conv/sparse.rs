@@ -11,8 +11,8 @@ use fearless_simd::prelude::*;
 
 use super::Geometry;
 use super::weight_grad::{Batch, Sums};
-use crate::runtime::cpu::Kernel;
 use crate::runtime::cpu::isa::Isa;
+use crate::runtime::cpu::kernel::Kernel;
 use crate::runtime::cpu::memory::{Operands, Scratch};
 use crate::runtime::cpu::team::Team;
 

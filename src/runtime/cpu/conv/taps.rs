@@ -7,13 +7,13 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::Geometry;
-use crate::runtime::cpu::Kernel;
 use crate::runtime::cpu::constants::Workshop;
 use crate::runtime::cpu::isa::Isa;
+use crate::runtime::cpu::kernel::Kernel;
 use crate::runtime::cpu::memory::{Block, Canvas, Operands};
-use crate::runtime::cpu::product::packed::{Stored, blocks};
+use crate::runtime::cpu::product::packed::Stored;
 use crate::runtime::cpu::product::{BLOCK_ROWS, Finish, Left, Panels, Target, offsets};
-use crate::runtime::cpu::team::Team;
+use crate::runtime::cpu::team::{Team, blocks};
 use crate::runtime::program::Epilogue;
 use crate::runtime::tensor::Tensor;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::Geometry;
-use crate::runtime::cpu::Kernel;
+use crate::runtime::cpu::kernel::Kernel;
 use crate::runtime::cpu::memory::{Operands, Scratch};
 use crate::runtime::cpu::team::{Team, share};
 

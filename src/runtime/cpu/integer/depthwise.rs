@@ -6,13 +6,12 @@ use fearless_simd::prelude::*;
 use super::Types;
 use super::sink::Sink;
 use super::staging::Source;
-use crate::runtime::cpu::Kernel;
 use crate::runtime::cpu::conv::Geometry;
 use crate::runtime::cpu::isa::Isa;
+use crate::runtime::cpu::kernel::Kernel;
 use crate::runtime::cpu::memory::Operands;
 use crate::runtime::cpu::product::largest;
-use crate::runtime::cpu::product::packed::blocks;
-use crate::runtime::cpu::team::{Team, share};
+use crate::runtime::cpu::team::{Team, blocks, share};
 use crate::runtime::program::Integer;
 use crate::runtime::tensor::Tensor;
 

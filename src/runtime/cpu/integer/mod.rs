@@ -4,6 +4,7 @@
 //! through a sink that does all that follows the product.
 
 mod depthwise;
+mod multiplier;
 mod panels;
 mod row;
 mod sink;
@@ -13,20 +14,20 @@ mod tile;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
+use multiplier::Multiplier;
 use panels::Panels;
 use row::Row;
 use sink::Sink;
-use staging::Source;
-use tile::{Left, Multiplier};
+use staging::{Left, Source};
 
-use super::Kernel;
 use super::constants::Workshop;
 use super::conv::Geometry;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::memory::{Operands, Scratch};
-use super::product::packed::{blocks, region};
+use super::product::packed::region;
 use super::product::{BLOCK_ROWS, ENOUGH_ROWS};
-use super::team::Team;
+use super::team::{Team, blocks};
 use crate::runtime::plan::{CHANNELS_LAST, Step};
 use crate::runtime::program::{Activations, Affine, Conv, Integer, Window};
 use crate::runtime::tensor::{DType, Tensor};

@@ -11,7 +11,8 @@ use anyhow::Result;
 use fearless_simd::prelude::*;
 use half::f16;
 
-use super::tile::{Left, Multiplier};
+use super::multiplier::Multiplier;
+use super::staging::Left;
 use crate::runtime::cpu::constants::{RELEASED_TOGETHER, Workshop};
 use crate::runtime::cpu::conv::Geometry;
 use crate::runtime::cpu::isa::Isa;

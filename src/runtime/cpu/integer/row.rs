@@ -5,9 +5,9 @@
 
 use fearless_simd::prelude::*;
 
+use super::multiplier::Multiplier;
 use super::panels::{EACH_BYTE, Panels};
 use super::sink::Sink;
-use super::tile::Multiplier;
 use crate::runtime::cpu::isa::Isa;
 
 /// A row of bytes that count from 128, ready for every strip.

@@ -6,13 +6,10 @@ use fearless_simd::prelude::*;
 
 use super::Types;
 use crate::runtime::cpu::isa::Isa;
-use crate::runtime::cpu::math;
+use crate::runtime::cpu::math::{self, ROUNDER};
 use crate::runtime::cpu::memory::Operands;
 use crate::runtime::program::{Affine, Integer, Steps};
 use crate::runtime::tensor::DType;
-
-/// Adding it leaves the nearest integer in a float's low bits, in two's complement.
-pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 /// For some columns of the result, from some row on. Threads must keep to their own elements.
 #[derive(Clone, Copy)]

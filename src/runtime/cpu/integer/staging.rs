@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::sink::ROUNDER;
 use crate::runtime::cpu::conv::Geometry;
 use crate::runtime::cpu::isa::Isa;
-use crate::runtime::cpu::math;
+use crate::runtime::cpu::math::{self, ROUNDER};
 use crate::runtime::cpu::memory::Operands;
 use crate::runtime::cpu::team::Team;
 use crate::runtime::program::{Activations, Affine, Integer};
@@ -15,6 +14,18 @@ use crate::runtime::tensor::DType;
 
 /// The runs of an image whose ranges threads find apart.
 const RUNS: usize = 16;
+
+/// Quad `q` of row `i` is the four bytes from `rows[i] + depth[q]`.
+#[derive(Clone, Copy)]
+pub struct Left<'a> {
+    pub bytes: &'a [u8],
+    pub rows: &'a [u32],
+    pub depth: &'a [u32],
+    /// For each row and block. Empty if all have one, which the sink then applies.
+    pub scales: &'a [f32],
+    /// For each row and piece, if the weights have offsets.
+    pub totals: &'a [u32],
+}
 
 pub struct Source<'a> {
     pub values: &'a [u8],

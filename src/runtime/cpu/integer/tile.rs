@@ -2,36 +2,14 @@
 
 use fearless_simd::prelude::*;
 
+use super::multiplier::Multiplier;
 use super::panels::Ready;
 use super::sink::Sink;
+use super::staging::Left;
 use crate::runtime::cpu::isa::Isa;
 use crate::runtime::cpu::product::{TILE_ROWS, largest};
 
-/// Quad `q` of row `i` is the four bytes from `rows[i] + depth[q]`.
-#[derive(Clone, Copy)]
-pub struct Left<'a> {
-    pub bytes: &'a [u8],
-    pub rows: &'a [u32],
-    pub depth: &'a [u32],
-    /// For each row and block. Empty if all have one, which the sink then applies.
-    pub scales: &'a [f32],
-    /// For each row and piece, if the weights have offsets.
-    pub totals: &'a [u32],
-}
-
-#[derive(Clone, Copy)]
-pub struct Multiplier<I> {
-    pub isa: I,
-    /// Whether the processor has [`Isa::native_dot`].
-    pub has_dot: bool,
-}
-
 impl<I: Isa> Multiplier<I> {
-    /// Widening takes registers of its own.
-    pub fn widest(self) -> usize {
-        I::LANES * if I::REGISTERS == 32 { 4 } else { 2 }
-    }
-
     /// Adds a panel's share to `sums`, which go to `sink` after the last.
     pub fn sweep(self, left: Left, panel: &Ready, sums: &mut [f32], sink: &Sink) {
         let sweep = match panel.width / I::LANES {

@@ -1,11 +1,12 @@
 //! Instruction sets. A kernel is written once, generic over a value that proves one is present.
 
+mod pairs;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
 use fearless_simd::prelude::*;
-
-use super::math::round_to_bf16;
 use fearless_simd::{f32x4, u32x4};
-
-use super::pairs::Pairs;
+pub use pairs::Pairs;
 
 pub trait Isa: Copy + Send + Sync + 'static {
     type Simd: Simd;
@@ -16,7 +17,7 @@ pub trait Isa: Copy + Send + Sync + 'static {
     const LANES: usize = Self::Vector::LEN;
     /// Whether [`Self::pairs`] ever gives any. It keeps kernels that cannot run out of the binary.
     const MAY_PAIR: bool = false;
-    /// Whether the lanes of factors are [pairs](super::pairs).
+    /// Whether the lanes of factors are [`Pairs`].
     const IS_PAIRED: bool = false;
 
     fn simd(self) -> Self::Simd;
@@ -238,6 +239,12 @@ pub trait Isa: Copy + Send + Sync + 'static {
             }
         }
     }
+}
+
+#[inline(always)]
+pub fn round_to_bf16<I: Isa>(_: I, x: I::Vector) -> I::Vector {
+    let bits = x.to_bits();
+    x.is_nan().select(x, I::Vector::from_bits((bits + ((bits >> 16) & 1) + 0x7fff) & 0xffff_0000))
 }
 
 /// The 128-bit vectors that every processor of the target has: NEON on Arm, SSE2 on x86.

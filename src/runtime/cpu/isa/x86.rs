@@ -4,8 +4,7 @@ use std::arch::x86_64::*;
 
 use fearless_simd::{Avx2, Avx512, SimdFrom, f32x8, f32x16, u32x8, u32x16};
 
-use super::isa::Isa;
-use super::pairs::Pairs;
+use super::{Isa, Pairs};
 
 impl Isa for Avx2 {
     type Simd = Self;

@@ -5,7 +5,7 @@
 
 use fearless_simd::prelude::*;
 
-use crate::runtime::cpu::isa::Isa;
+use crate::runtime::cpu::isa::{Isa, round_to_bf16};
 use crate::runtime::cpu::math;
 use crate::runtime::program::{Function, Special};
 use crate::runtime::reference;
@@ -312,7 +312,7 @@ unsafe fn run_long<I: Isa>(
                 Code::Log => return each!(math::log),
                 Code::Log1p => return each!(math::log_1p),
                 Code::Round(DType::F16) => return each!(math::round_to_f16),
-                Code::Round(DType::BF16) => return each!(math::round_to_bf16),
+                Code::Round(DType::BF16) => return each!(round_to_bf16),
                 Code::Round(dtype) => {
                     let [low, high] = dtype.limits().map(|it| it.to_f64() as f32);
                     return each!(math::wrap, low, high);

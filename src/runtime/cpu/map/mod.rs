@@ -16,8 +16,8 @@ use compile::{Compiled, compile};
 use machine::{MAX_SLOTS, Place, block_vectors};
 pub use wide::Wide;
 
-use super::Kernel;
 use super::isa::Isa;
+use super::kernel::Kernel;
 use super::memory::{Operands, Scratch, Span};
 use super::team::{Team, share};
 use crate::runtime::plan::Step;

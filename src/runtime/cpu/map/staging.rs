@@ -5,6 +5,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::runtime::cpu::isa::Isa;
+use crate::runtime::cpu::math::ROUNDER;
 use crate::runtime::cpu::memory::Span;
 use crate::runtime::tensor::{DType, Layout, MAX_RANK};
 
@@ -50,7 +51,7 @@ fn widen_f16(bits: u16) -> f32 {
 
 /// Of a whole number below 2²², in two's complement.
 fn low_bits(whole: f32) -> u32 {
-    (whole + 1.5 * (1 << 23) as f32).to_bits()
+    (whole + ROUNDER).to_bits()
 }
 
 /// Stores `values`, which `dtype` holds exactly, as the elements of a dense operand from the `first`.

@@ -6,7 +6,7 @@
 use anyhow::Result;
 
 use super::staging::walk;
-use crate::runtime::cpu::Kernel;
+use crate::runtime::cpu::kernel::Kernel;
 use crate::runtime::cpu::memory::Operands;
 use crate::runtime::cpu::team::{Team, share};
 use crate::runtime::plan::Step;

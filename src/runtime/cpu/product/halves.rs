@@ -9,7 +9,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use fearless_simd::prelude::*;
 
-use super::{Ahead, Finish, Left, Panels, Sink, Target, load_bias};
+use super::panels::Panels;
+use super::tile::{Ahead, Sink, load_bias};
+use super::{Finish, Left, Target};
 use crate::runtime::cpu::constants::{RELEASED_TOGETHER, Workshop};
 use crate::runtime::cpu::isa::Isa;
 use crate::runtime::cpu::math::from_f16;

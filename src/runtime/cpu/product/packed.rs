@@ -4,7 +4,9 @@
 
 use std::ops::Range;
 
-use super::{Ahead, Finish, Left, Panels, Target};
+use super::panels::Panels;
+use super::tile::Ahead;
+use super::{Finish, Left, Target};
 use crate::runtime::cpu::isa::Isa;
 use crate::runtime::cpu::team::{Team, share};
 
@@ -117,12 +119,4 @@ pub fn region(
     let down = ways().rfind(|down| rows >= down * enough_rows).or(ways().next()).unwrap_or(parts);
     let ours = share(strips, part % (parts / down), parts / down);
     [share(rows, part / (parts / down), down), ours.start * width..columns.min(ours.end * width)]
-}
-
-/// Cuts `rows` into the fewest equal blocks of at most `most`.
-pub fn blocks(rows: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
-    let (first, all, count) = (rows.start, rows.len(), rows.len().div_ceil(most));
-    (0..count)
-        .map(move |block| share(all, block, count))
-        .map(move |it| first + it.start..first + it.end)
 }

@@ -5,7 +5,9 @@
 
 use fearless_simd::prelude::*;
 
-use super::{Corner, Finish, Left, Panels, Sink, Target, largest, load_bias};
+use super::panels::{Corner, Panels};
+use super::tile::{Sink, load_bias};
+use super::{Finish, Left, Target, largest};
 use crate::runtime::cpu::isa::Isa;
 
 /// A panel of this depth stays in the L1 cache.

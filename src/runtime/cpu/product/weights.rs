@@ -8,7 +8,9 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::packed::Stored;
-use super::{Ahead, Finish, Left, PANEL_FLOATS, Panels, Target};
+use super::panels::{PANEL_FLOATS, Panels};
+use super::tile::Ahead;
+use super::{Finish, Left, Target};
 use crate::runtime::cpu::constants::Workshop;
 use crate::runtime::cpu::isa::Isa;
 use crate::runtime::cpu::memory::Block;
@@ -36,7 +38,7 @@ struct Codes {
 }
 
 /// The matrix that `layout` makes of `weights`, if its codes are worth keeping.
-pub fn as_codes<'a>(weights: &'a Tensor, layout: &Layout) -> Option<CodedMatrix<'a>> {
+fn as_codes<'a>(weights: &'a Tensor, layout: &Layout) -> Option<CodedMatrix<'a>> {
     let matrix = weights.coded()?.matrix(layout)?;
     (matrix.blocks().len() * MIN_BLOCK <= matrix.shape()[0]).then_some(matrix)
 }

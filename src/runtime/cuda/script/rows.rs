@@ -3,7 +3,8 @@
 use super::launch::{Call, File, THREADS, WARP};
 use super::{Script, View};
 use crate::runtime::program::{Function, Normalize, Reducer, Scale};
-use crate::runtime::tensor::{DType, Scalar};
+use crate::runtime::reference::identity;
+use crate::runtime::tensor::Scalar;
 
 /// Enough to keep the largest GPUs busy. A reduction with fewer is cut into parts.
 const WANTED_THREADS: usize = 1 << 18;
@@ -13,18 +14,6 @@ const LEAST_WORK: usize = 32;
 /// The threads that take a row of `width` together.
 pub fn team(width: usize) -> usize {
     if width > 32 * WARP { THREADS } else { WARP }
-}
-
-/// What `function` gives for no values.
-fn start(function: Function, dtype: DType) -> Scalar {
-    match function {
-        Function::Mul => Scalar::Int(1),
-        Function::Max if dtype.is_float() => Scalar::Float(f64::NEG_INFINITY),
-        Function::Min if dtype.is_float() => Scalar::Float(f64::INFINITY),
-        Function::Max => dtype.limits()[0],
-        Function::Min => dtype.limits()[1],
-        _ => Scalar::Int(0),
-    }
 }
 
 impl Script {
@@ -59,7 +48,7 @@ impl Script {
         let call = Call::new(File::Rows, name).input(x).output(&results);
         let call = call
             .sizes([results.count(), length, parts, share])
-            .number(x.dtype, start(function, x.dtype));
+            .number(x.dtype, identity(function, x.dtype));
         self.launch(call.sizes((!is_along_rows).then_some(inner)).threads(results.count() * team));
         if parts > 1 {
             self.reduce(reducer, &results, y, [parts, inner]);
@@ -93,6 +82,6 @@ impl Script {
         let (rows, call) =
             (x.count() / x.width(), Call::new(File::Rows, format!("scan<function::{function:?}>")));
         let call = call.input(x).output(y).sizes([rows, x.width()]);
-        self.launch(call.number(x.dtype, start(function, x.dtype)).threads(rows * WARP));
+        self.launch(call.number(x.dtype, identity(function, x.dtype)).threads(rows * WARP));
     }
 }

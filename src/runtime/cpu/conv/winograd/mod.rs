@@ -19,14 +19,13 @@ pub use weight_grad::WeightGrad;
 
 use super::Geometry;
 use super::taps::pack_by_tap;
-use crate::runtime::cpu::Kernel;
 use crate::runtime::cpu::constants::Workshop;
 use crate::runtime::cpu::copy::{Matrix, block_starts};
 use crate::runtime::cpu::isa::Isa;
+use crate::runtime::cpu::kernel::Kernel;
 use crate::runtime::cpu::memory::{Block, Canvas, Operands};
-use crate::runtime::cpu::product::packed::blocks;
 use crate::runtime::cpu::product::{Corner, Factor, Finish, Left, Panels, Target, offsets};
-use crate::runtime::cpu::team::{Team, share};
+use crate::runtime::cpu::team::{Team, blocks, share};
 use crate::runtime::program::{Conv, Epilogue, Window};
 use crate::runtime::tensor::Tensor;
 
