@@ -99,10 +99,12 @@ impl Cuda {
         let bytes = make();
         let memory = Rc::new(self.gpu.allocate(bytes.len())?);
         self.ring.write(memory.raw, &bytes)?;
-        if self.constants.len() == self.constants.capacity() {
-            self.constants.retain(|_, it| it.strong_count() > 0);
+        if let Some(key) = key {
+            if self.constants.len() == self.constants.capacity() {
+                self.constants.retain(|_, it| it.strong_count() > 0);
+            }
+            self.constants.insert(key.clone(), Rc::downgrade(&memory));
         }
-        self.constants.extend(key.clone().map(|key| (key, Rc::downgrade(&memory))));
         Ok(memory)
     }
 
