@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::constants::{Forms, Workshop};
 use super::isa::Isa;
 use super::kernel::{Idle, Kernel};
-use super::memory::{self, Block, Heap, Operands, Pages, Span};
+use super::memory::{self, Block, Heap, Operands, Pages, Span, within_memory};
 use super::repacked::{self, Shared};
 use super::team::Team;
 use super::{choice, peaks, plain, reduce};
@@ -71,6 +71,7 @@ impl<I: Isa> Cpu<I> {
         self.span(at, layout.extent().saturating_sub(layout.offset) * dtype.size_bytes())
     }
 
+    /// `constants` takes those that the call reads where they lie.
     fn call(
         &mut self,
         plan: &Plan,
@@ -97,26 +98,34 @@ impl<I: Isa> Cpu<I> {
         let mut spans = Vec::new();
         for (index, operand) in step.operands().enumerate() {
             spans.push(match (addresses[operand.buffer.index()], plan.constant(operand)) {
-                _ if index == 0 && step.is_in_place() && choice::is_of_usual_size(step) => {
-                    Span::over(&[])
-                }
                 (Some(address), _) => self.span_of(operand, address),
                 (_, Some(tensor)) if index != weights_index || built_in.is_none() => {
                     // A table is copied as bytes, and may be too large to copy for nothing.
                     constants.push(if is_gather && index == 0 {
                         tensor.stored_bytes()
                     } else {
-                        memory::aligned(tensor.stored_bytes())
+                        memory::aligned(tensor.stored_bytes())?
                     });
                     Span::over(&constants[constants.len() - 1])
                 }
                 _ => Span::over(&[]),
             });
         }
-        let kernel = built_in
-            .or_else(|| is_bf16.then(|| choice::paired(self.isa, step, shared.clone()))?)
-            .or_else(|| choice::tuned(self.isa, step, &spans, shared))
-            .unwrap_or_else(|| Box::new(plain::Plain(step.clone())));
+        let special =
+            built_in.or_else(|| is_bf16.then(|| choice::paired(self.isa, step, shared.clone()))?);
+        let tuned = match special {
+            None => choice::tuned(self.isa, step, &spans, shared)?,
+            special => special,
+        };
+        // A tuned scatter finds the old table in its output. The reference needs it as an input.
+        if tuned.is_some() && step.is_in_place() {
+            spans[0] = Span::over(&[]);
+        }
+        let kernel = match tuned {
+            Some(kernel) => kernel,
+            None if step.outputs.iter().all(|it| it.layout.count() == 0) => Box::new(Idle),
+            None => Box::new(plain::Plain::new(step)?),
+        };
         Ok(Call { kernel, spans, inputs: step.inputs.len(), node: step.node.clone() })
     }
 }
@@ -168,7 +177,9 @@ impl<I: Isa> Backend for Cpu<I> {
         let mut prepared = Prepared::default();
         let uses = plan.uses();
         for (index, (step, shared)) in plan.steps.iter().zip(repacked::sharing(plan)).enumerate() {
-            let mut call = self.call(plan, step, addresses, &mut prepared.constants, shared)?;
+            let call =
+                within_memory(|| self.call(plan, step, addresses, &mut prepared.constants, shared));
+            let mut call = call.with_context(|| format!("node {:?}", step.node))?;
             if reduce::follows_its_terms(plan, index, &uses) {
                 let terms = &mut prepared.calls[index - 1];
                 if let Some(kernel) =
@@ -192,7 +203,8 @@ impl<I: Isa> Backend for Cpu<I> {
             // SAFETY: `self` owns the allocations and constants and runs one step at a time, and a
             // plan gives each output of a step a buffer of its own, which is no constant.
             let operands = unsafe { Operands::new(inputs, outputs) };
-            kernel.run(&mut self.team, operands).with_context(|| format!("node {node:?}"))?;
+            within_memory(|| kernel.run(&mut self.team, operands))
+                .with_context(|| format!("node {node:?}"))?;
             times.iter_mut().for_each(|times| times.extend(start.map(|it| it.elapsed())));
         }
         Ok(())

@@ -17,7 +17,7 @@ use crate::runtime::program::{Integer, Primitive};
 use crate::runtime::tensor::{DType, Tensor};
 
 /// Kernels keep tables of 32-bit offsets, and take no care over empty operands.
-pub fn is_of_usual_size(step: &Step) -> bool {
+fn is_of_usual_size(step: &Step) -> bool {
     let is_table = |index: usize| index == 0 && matches!(step.primitive, Primitive::Gather { .. });
     let fits = |(index, it): (usize, &Operand)| {
         it.layout.count() > 0
@@ -81,14 +81,14 @@ pub fn tuned<I: Isa>(
     step: &Step,
     spans: &[Span],
     shared: Option<Shared>,
-) -> Option<Box<dyn Kernel>> {
+) -> Result<Option<Box<dyn Kernel>>> {
     let first = step.inputs.first().unwrap_or(&step.outputs[0]);
     let is_copy = step.inputs.len() == 1
         && step.primitive == Primitive::copy(first.dtype)
         && !spans[0].overlaps(spans[1]);
     let width = first.layout.shape.last().copied().unwrap_or(1);
-    Some(match step.primitive {
-        _ if !is_of_usual_size(step) => return None,
+    Ok(Some(match step.primitive {
+        _ if !is_of_usual_size(step) => return Ok(None),
         _ if is_copy => Box::new(copy::Copies::new(isa, step, None)),
         Primitive::Concat { axis } => Box::new(copy::Copies::new(isa, step, Some(axis))),
         Primitive::Map(ref expression) => match map::Map::new(isa, step, expression, spans) {
@@ -99,9 +99,9 @@ pub fn tuned<I: Isa>(
         Primitive::Scatter(None) => {
             Box::new(indexing::Scatter { table_rows: first.layout.shape[0], combine: None })
         }
-        Primitive::Integer(_) | Primitive::Exchange(_) => return None,
+        Primitive::Integer(_) | Primitive::Exchange(_) => return Ok(None),
         Primitive::MaxPool(window) if matches!(first.dtype, DType::U8 | DType::I8) => {
-            Box::new(pool::MaxPool::new(isa, step, window))
+            Box::new(pool::MaxPool::new(isa, step, window)?)
         }
         Primitive::Eigen => Box::new(eigen::Eigen { isa, side: width }),
         Primitive::Random { stream, first } => Box::new(noise::Noise { isa, stream, first }),
@@ -111,7 +111,7 @@ pub fn tuned<I: Isa>(
         _ if first.dtype != DType::F32
             && !matches!(step.primitive, Primitive::MatMul([Some(_), _], _)) =>
         {
-            return None;
+            return Ok(None);
         }
         Primitive::Scatter(combine) => {
             Box::new(indexing::Scatter { table_rows: first.layout.shape[0], combine })
@@ -137,9 +137,9 @@ pub fn tuned<I: Isa>(
         Primitive::Conv(..) | Primitive::ConvInputGrad(_) | Primitive::ConvWeightGrad(_) => {
             conv::by_winograd(isa, step).unwrap_or_else(|| conv::direct(isa, step))
         }
-        Primitive::MaxPool(window) => Box::new(pool::MaxPool::new(isa, step, window)),
+        Primitive::MaxPool(window) => Box::new(pool::MaxPool::new(isa, step, window)?),
         Primitive::MaxPoolGrad(_) => Box::new(pool::MaxPoolGrad::new(step)),
-    })
+    }))
 }
 
 /// For a matrix product or a convolution of any kind, of floats or of pairs.
@@ -207,7 +207,7 @@ pub fn paired_with_weights<I: Isa>(
     let mut fold = || right.constant(pairs, workshop.team, weights, &halved.inputs[1].layout);
     let kernel: Box<dyn Kernel> = match step.primitive {
         Primitive::MatMul(_, epilogue) if weights.shape().len() == 2 => {
-            Box::new(linear::Linear::new(pairs, &halved, epilogue, &fold(), workshop)?)
+            Box::new(linear::Linear::new(pairs, &halved, epilogue, &fold()?, workshop)?)
         }
         Primitive::Conv(conv, epilogue)
             if conv.pool.is_none() && !conv::suits_winograd::<I>(step) =>
@@ -216,7 +216,7 @@ pub fn paired_with_weights<I: Isa>(
                 pairs,
                 conv::Geometry::of(&halved),
                 epilogue,
-                &fold(),
+                &fold()?,
                 workshop,
             )?)
         }

@@ -1,13 +1,15 @@
 //! Aligned memory, and the ways in which kernels see it.
 
 use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
 use memmap2::{MmapMut, MmapRaw};
 
+use super::room::{NoRoom, ensure_room};
 use crate::runtime::tensor::{Tensor, mapping};
 
 #[derive(Clone, Copy)]
@@ -70,6 +72,7 @@ impl Heap {
     }
 
     pub fn allocate(&mut self, size_bytes: usize) -> Result<Block> {
+        ensure_room(size_bytes)?;
         let taken = size_bytes.next_multiple_of(size_of::<CacheLine>());
         if taken > MAPPING_BYTES / 4 {
             return map(taken, self.pages);
@@ -88,9 +91,8 @@ impl Heap {
 }
 
 fn map(size_bytes: usize, pages: Pages) -> Result<Block> {
-    let gigabytes = size_bytes as f64 / 1e9;
-    let mapping = MmapMut::map_anon(size_bytes + HUGE_PAGE_BYTES)
-        .map_err(|_| anyhow!("there is not {gigabytes:.1} GB of memory free"))?;
+    let mapping =
+        MmapMut::map_anon(size_bytes + HUGE_PAGE_BYTES).map_err(|_| NoRoom(size_bytes))?;
     let mapping = Arc::new(MmapRaw::from(mapping));
     if pages == Pages::Huge {
         // Small pages work too, so a refusal does not matter.
@@ -102,13 +104,14 @@ fn map(size_bytes: usize, pages: Pages) -> Result<Block> {
 }
 
 /// `bytes`, copied if they are not aligned for every element type.
-pub fn aligned(bytes: Bytes) -> Bytes {
+pub fn aligned(bytes: Bytes) -> Result<Bytes> {
     if bytes.as_ptr().cast::<u64>().is_aligned() {
-        return bytes;
+        return Ok(bytes);
     }
+    ensure_room(bytes.len())?;
     let words: Vec<u64> = bytemuck::pod_collect_to_vec(&bytes);
     mapping::release(&bytes);
-    Tensor::new(&[words.len()], words).bytes().slice(..bytes.len())
+    Ok(Tensor::new(&[words.len()], words).bytes().slice(..bytes.len()))
 }
 
 /// The bytes from an operand's first element to its last.
@@ -251,7 +254,7 @@ impl Scratch {
     pub fn areas<const N: usize>(&mut self, floats: [usize; N]) -> [&mut [f32]; N] {
         let needed = floats.iter().map(|count| count.div_ceil(16)).sum();
         if self.0.len() < needed {
-            self.0.resize(needed, CacheLine::zeroed());
+            self.grow(needed);
         }
         let mut rest: &mut [f32] = bytemuck::cast_slice_mut(&mut self.0);
         floats.map(|count| {
@@ -260,4 +263,25 @@ impl Scratch {
             &mut area[..count]
         })
     }
+
+    /// Unwinds with [`NoRoom`] if it cannot, since a part of a kernel has no result to put that in.
+    #[cold]
+    fn grow(&mut self, lines: usize) {
+        let (more, size_bytes) =
+            (lines - self.0.len(), lines.saturating_mul(size_of::<CacheLine>()));
+        if ensure_room(size_bytes).is_err()
+            || self.0.try_reserve(more).or_else(|_| self.0.try_reserve_exact(more)).is_err()
+        {
+            resume_unwind(Box::new(NoRoom(size_bytes)));
+        }
+        self.0.resize(lines, CacheLine::zeroed());
+    }
+}
+
+/// Does `work`, and fails if some [`Scratch`] cannot grow meanwhile.
+pub fn within_memory<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|cause| match cause.downcast::<NoRoom>() {
+        Ok(no_room) => Err((*no_room).into()),
+        Err(panic) => resume_unwind(panic),
+    })
 }

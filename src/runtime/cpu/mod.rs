@@ -30,6 +30,7 @@ mod pool;
 mod product;
 mod reduce;
 mod repacked;
+mod room;
 mod scan;
 mod softmax;
 mod stack;

@@ -9,6 +9,7 @@ use anyhow::Result;
 use super::isa::{Isa, Pairs};
 use super::kernel::Kernel;
 use super::memory::{self, Operands, Span};
+use super::room::ensure_room;
 use super::team::Team;
 use crate::runtime::plan::Step;
 use crate::runtime::program::Primitive;
@@ -89,16 +90,13 @@ impl Fold {
         team: &mut Team,
         weights: &Tensor,
         layout: &Layout,
-    ) -> Tensor {
+    ) -> Result<Tensor> {
+        let floats = memory::aligned(weights.stored_bytes())?;
+        ensure_room(self.floats() * size_of::<f32>())?;
         let mut pairs = vec![0.0_f32; self.floats()];
-        self.apply(
-            isa,
-            team,
-            bytemuck::cast_slice(&memory::aligned(weights.stored_bytes())),
-            &mut pairs,
-        );
+        self.apply(isa, team, bytemuck::cast_slice(&floats), &mut pairs);
         weights.release();
-        Tensor::new(&[pairs.len()], pairs).view(layout.clone())
+        Ok(Tensor::new(&[pairs.len()], pairs).view(layout.clone()))
     }
 }
 

@@ -4,13 +4,29 @@ use anyhow::Result;
 
 use super::kernel::Kernel;
 use super::memory::Operands;
+use super::room::ensure_room;
 use super::team::Team;
-use crate::runtime::plan::Step;
-use crate::runtime::program::Type;
+use crate::runtime::plan::{Operand, Step};
+use crate::runtime::program::{Primitive, Type};
 use crate::runtime::reference;
-use crate::runtime::tensor::{Layout, Tensor};
+use crate::runtime::tensor::{Layout, Scalar, Tensor};
 
-pub struct Plain(pub Step);
+pub struct Plain(Step);
+
+impl Plain {
+    /// Fails if there is no room for the least that the reference copies.
+    pub fn new(step: &Step) -> Result<Self> {
+        let copy_bytes = |Operand { dtype, layout, .. }: &Operand| match step.primitive {
+            Primitive::Map(_) => layout.count().saturating_mul(size_of::<Scalar>()),
+            Primitive::Concat { .. } | Primitive::Gather { .. } | Primitive::Reduce { .. } => {
+                layout.extent().saturating_sub(layout.offset) * dtype.size_bytes()
+            }
+            _ => layout.count().saturating_mul(size_of::<f64>()),
+        };
+        ensure_room(step.operands().map(copy_bytes).fold(0, usize::saturating_add))?;
+        Ok(Self(step.clone()))
+    }
+}
 
 impl Kernel for Plain {
     fn run(&mut self, _: &mut Team, operands: Operands) -> Result<()> {

@@ -8,6 +8,7 @@ use super::isa::Isa;
 use super::kernel::Kernel;
 use super::memory::Operands;
 use super::product::Finish;
+use super::room::ensure_room;
 use super::team::Team;
 use crate::runtime::plan::Step;
 use crate::runtime::program::Window;
@@ -130,11 +131,14 @@ pub struct MaxPool<I> {
 }
 
 impl<I: Isa> MaxPool<I> {
-    pub fn new(isa: I, step: &Step, window: Window) -> Self {
+    pub fn new(isa: I, step: &Step, window: Window) -> Result<Self> {
         let shape = &step.inputs[0].layout.shape;
         let (channels, size) = (shape[1], [shape[2], shape[3]]);
         let [rows, columns] = window.output(size);
-        let mut candidates = Vec::new();
+        let taps = window.kernel[0].saturating_mul(window.kernel[1]);
+        let count = taps.saturating_mul(rows * columns);
+        ensure_room(count.saturating_mul(size_of::<Candidate>()))?;
+        let mut candidates = Vec::with_capacity(count);
         for place in 0..rows * columns {
             let seen = |axis: usize, place| {
                 (0..window.kernel[axis])
@@ -145,11 +149,10 @@ impl<I: Isa> MaxPool<I> {
             candidates.extend(
                 pixels.map(|at| Candidate { offset: (at * channels) as u32, pixel: at as u32 }),
             );
-            let full = (place + 1) * window.kernel[0] * window.kernel[1];
-            candidates.resize(full, candidates[candidates.len() - 1]);
+            candidates.resize((place + 1) * taps, candidates[candidates.len() - 1]);
         }
-        let (taps, dtype) = (window.kernel[0] * window.kernel[1], step.inputs[0].dtype);
-        Self { isa, channels, batch: shape[0], rows, taps, dtype, candidates }
+        let dtype = step.inputs[0].dtype;
+        Ok(Self { isa, channels, batch: shape[0], rows, taps, dtype, candidates })
     }
 
     /// Bytes have no winners.

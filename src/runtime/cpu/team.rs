@@ -5,12 +5,13 @@
 //! Part `i` is offered to thread `i`, which keeps data in one core's cache from kernel to kernel;
 //! the caller takes back any part that a sleeping or descheduled worker has not begun.
 
+use std::any::Any;
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
@@ -38,6 +39,8 @@ type Job<'a> = &'a (dyn Fn(usize, &mut Scratch) + Sync);
 struct Desk {
     state: AtomicU8,
     job: UnsafeCell<Option<Job<'static>>>,
+    /// What the job unwound with, once the state is PANICKED.
+    cause: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 // SAFETY: the caller writes `job` only while the state is IDLE; the worker reads it only in RUNNING.
@@ -156,7 +159,8 @@ impl Desk {
                 // SAFETY: the state is RUNNING, so the caller leaves the job alone and alive.
                 let job = unsafe { *self.job.get() };
                 let run = AssertUnwindSafe(|| job.map(|job| job(part, &mut scratch)));
-                self.state.store(if catch_unwind(run).is_ok() { IDLE } else { PANICKED }, Release);
+                let outcome = catch_unwind(run).map_err(|cause| *self.cause() = Some(cause));
+                self.state.store(if outcome.is_ok() { IDLE } else { PANICKED }, Release);
             }
         }
     }
@@ -166,7 +170,11 @@ impl Desk {
             return Ok(());
         }
         self.state.store(IDLE, Relaxed);
-        Err(Box::new("a worker panicked"))
+        self.cause().take().map_or(Ok(()), Err)
+    }
+
+    fn cause(&self) -> MutexGuard<'_, Option<Box<dyn Any + Send>>> {
+        self.cause.lock().expect("nothing panics while it is locked")
     }
 
     fn wait_for(&self, wanted: impl Fn(u8) -> bool, rest: fn()) -> u8 {
@@ -187,6 +195,26 @@ impl Desk {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::runtime::cpu::memory::within_memory;
+
+    #[test]
+    fn scratch_beyond_memory_is_an_error_on_any_thread() {
+        let mut team = Team::new(3).unwrap();
+        for greedy in 0..3 {
+            let outcome = within_memory(|| {
+                team.run(3, |part, scratch| {
+                    // The caller dawdles, so that the workers take their own parts.
+                    thread::sleep(std::time::Duration::from_millis(if part == 0 { 20 } else { 0 }));
+                    scratch.areas([if part == greedy { 10_usize.pow(15) } else { 1 }]);
+                });
+                Ok(())
+            });
+            assert_eq!(
+                outcome.unwrap_err().to_string(),
+                "there is not 4000000.0 GB of memory free"
+            );
+        }
+    }
 
     #[test]
     fn every_item_is_dealt_once_even_after_a_panic() {

@@ -1,6 +1,7 @@
 //! Each kernel, at sizes below, on and above the edges of its vectors, tiles and blocks.
 
 mod elementwise;
+mod memory;
 mod moves;
 mod products;
 mod reductions;

@@ -3,8 +3,9 @@
 use proptest::prelude::*;
 
 use super::any_width;
+use crate::runtime::program::{Function, Type};
 use crate::runtime::seeded_cases;
-use crate::runtime::tensor::Tensor;
+use crate::runtime::tensor::{DType, Tensor};
 use crate::runtime::tests::case::{Case, program_of, quarters, sessions};
 
 proptest! {
@@ -44,5 +45,22 @@ fn gather_takes_repeated_and_negative_indices_but_none_outside() {
             .unwrap();
         let error = format!("{:#}", session.run(&executable, &inputs).unwrap_err());
         assert!(error.contains("index 7 is outside a table of 7 rows"), "{error}");
+    }
+}
+
+#[test]
+fn a_stored_table_of_integers_is_added_to_in_place() {
+    let inputs = [Tensor::new(&[2], vec![2_i64, 0]), Tensor::new(&[2, 1], vec![5_i64, 7])];
+    let program = program_of(&inputs, |b, x| {
+        let table = b.stored("table", Type::new(DType::I64, &[3, 1]));
+        let added = b.scatter(table, x[0], x[1], Some(Function::Add))?;
+        b.update("table", added);
+        Ok(vec![])
+    });
+    for (name, mut session) in sessions() {
+        session.store("table", &Tensor::new(&[3, 1], vec![10_i64, 20, 30])).unwrap();
+        let executable = session.compile(program.clone()).unwrap();
+        session.run(&executable, &inputs).unwrap();
+        assert_eq!(session.fetch("table").unwrap().to_vec::<i64>(), [17, 20, 35], "{name}");
     }
 }
