@@ -26,8 +26,7 @@ use nccl::Nccl;
 use routine::{Bound, Prepared, Work};
 use script::{Argument, Command, Constant, Form, Launch, Place, Region, Script};
 
-use super::backend::{Address, Backend, Memory, Peaks, Routine, Routines};
-use super::link::{DeviceSums, Link, Piece};
+use super::backend::{Address, Backend, DeviceSums, Link, Memory, Peaks, Piece, Routine, Routines};
 use super::plan::Plan;
 use super::reference::place_of;
 use super::tensor::{DType, Identity};
@@ -100,10 +99,12 @@ impl Cuda {
         let bytes = make();
         let memory = Rc::new(self.gpu.allocate(bytes.len())?);
         self.ring.write(memory.raw, &bytes)?;
-        if self.constants.len() == self.constants.capacity() {
-            self.constants.retain(|_, it| it.strong_count() > 0);
+        if let Some(key) = key {
+            if self.constants.len() == self.constants.capacity() {
+                self.constants.retain(|_, it| it.strong_count() > 0);
+            }
+            self.constants.insert(key.clone(), Rc::downgrade(&memory));
         }
-        self.constants.extend(key.clone().map(|key| (key, Rc::downgrade(&memory))));
         Ok(memory)
     }
 
