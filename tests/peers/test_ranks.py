@@ -32,6 +32,7 @@ SMALL = SGD.replace("--batch-size 12", "--batch-size 4")
 CASES = {
     "plain": f"plain.sw --dataset d.npz {SGD}",
     "batch norm": f"norm.sw --dataset d.npz {SGD}",
+    "a norm after a function": f"after.sw --dataset d.npz {SGD}",
     "a fixed batch": f"fixed.sw --dataset d.npz {SGD}",
     "all the rest": f"plain.sw --dataset d.npz {SGD} --accumulate 2 --clip 0.5 --ema 0.5",
     "f16": f"plain.sw --dataset d.npz {SGD} --precision f16",
@@ -47,6 +48,8 @@ def folder(tmp_path, monkeypatch):
     np.savez("d.npz", x=random.standard_normal((40, 2, 6, 6), "f4"), target=np.arange(40) % 3)
     Path("plain.sw").write_text(IMAGES.format(batch="N", norm=""))
     Path("norm.sw").write_text(IMAGES.format(batch="N", norm="batch_norm"))
+    after = IMAGES.replace("relu({norm}(", "{norm}(tanh(")
+    Path("after.sw").write_text(after.format(batch="N", norm="batch_norm"))
     Path("fixed.sw").write_text(IMAGES.format(batch=1, norm="").replace("0.2", "0"))
     Path("text.sw").write_text(TEXT)
     Path("t.txt").write_text("the cat sat on the mat. " * 7)
@@ -65,7 +68,7 @@ def train(shrew, ranks, arguments):
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize(
     ("case", "mode"),
-    [(it, "") for it in CASES] + [(it, "--pipeline") for it in CASES if it != "batch norm"],
+    [(it, "") for it in CASES] + [(it, "--pipeline") for it in CASES if "norm" not in it],
 )
 def test_the_ranks_reach_the_weights_of_one_process(shrew, ranks, case, mode):
     one = train(shrew, 1, f"{CASES[case]} -o one")

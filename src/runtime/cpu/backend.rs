@@ -175,12 +175,11 @@ impl<I: Isa> Backend for Cpu<I> {
 
     fn prepare(&mut self, plan: &Plan, addresses: &[Option<Address>]) -> Result<Routine> {
         let mut prepared = Prepared::default();
-        let uses = plan.uses();
         for (index, (step, shared)) in plan.steps.iter().zip(repacked::sharing(plan)).enumerate() {
             let call =
                 within_memory(|| self.call(plan, step, addresses, &mut prepared.constants, shared));
             let mut call = call.with_context(|| format!("node {:?}", step.node))?;
-            if reduce::follows_its_terms(plan, index, &uses) {
+            if reduce::follows_its_terms(plan, index, &plan.uses) {
                 let terms = &mut prepared.calls[index - 1];
                 if let Some(kernel) =
                     choice::reducing(self.isa, [&plan.steps[index - 1], step], &terms.spans)

@@ -45,6 +45,9 @@ pub const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 pub struct Plan {
     /// By [`BufferId::index`].
     pub buffers: Vec<Buffer>,
+    /// For each buffer, how many operands lie in it. It is of the whole plan, also while a back end
+    /// is given only the steps between two exchanges.
+    pub uses: Vec<usize>,
     pub arena_bytes: usize,
     pub steps: Vec<Step>,
     /// Row-major and in the arena, as the outputs are.
@@ -102,6 +105,7 @@ impl Plan {
         let (mut plan, updates) = layouts::assign(&program);
         updates::write_back(&mut plan, updates);
         arena::place(&mut plan);
+        plan.count_uses();
         plan
     }
 
@@ -116,12 +120,10 @@ impl Plan {
         Some(tensor.view(operand.layout.clone()).reinterpreted(operand.dtype))
     }
 
-    /// For each buffer, how many operands of the steps and of the plan lie in it.
-    pub fn uses(&self) -> Vec<usize> {
-        let (mut uses, own) =
-            (vec![0; self.buffers.len()], self.inputs.iter().chain(&self.outputs));
-        self.steps.iter().flat_map(Step::operands).chain(own).for_each(|it| uses[it.buffer.0] += 1);
-        uses
+    fn count_uses(&mut self) {
+        self.uses = vec![0; self.buffers.len()];
+        let operands = self.steps.iter().flat_map(Step::operands).chain(&self.inputs);
+        operands.chain(&self.outputs).for_each(|it| self.uses[it.buffer.0] += 1);
     }
 
     pub fn is_in_arena(&self, buffer: BufferId) -> bool {
