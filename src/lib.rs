@@ -1,6 +1,6 @@
 //! The inside of the `shrew` binary. This library exists for the tests and promises no API.
 //!
-//! Imports point down the list: commands, report, measure, train, infer, data, formats, model, runtime.
+//! Imports point down the list: commands, report, quantize, measure, train, infer, data, formats, model, runtime.
 
 pub mod commands;
 pub mod data;

@@ -1,5 +1,10 @@
 use std::process::ExitCode;
 
+use shrew::commands::{self, Allocator};
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator;
+
 fn main() -> ExitCode {
-    shrew::commands::main()
+    commands::main()
 }

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::exit::{self, Stoppable, usage};
 use super::flags::{Machine, Reporting};
 use crate::formats::destination::{Destination, Overwrite};
-use crate::formats::export::Fill;
+use crate::formats::output::Fill;
 use crate::report::text::counted;
 use crate::report::{Console, Form, Results, Stream, Transfer};
 use crate::runtime::tensor::DType;

@@ -74,17 +74,18 @@ static MAY_STOP: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(true.into
 static ASKED: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 
 pub fn on_signals() -> Result<()> {
-    let mut signals = vec![SIGINT, SIGTERM];
+    #[cfg(not(unix))]
+    let hangup = None;
     #[cfg(unix)]
-    {
+    let hangup = {
         // SAFETY: ignoring a signal runs no code.
         let ignore = |signal| unsafe { libc::signal(signal, libc::SIG_IGN) };
         // A limit on the size of files then fails a write, as a full disk does.
         ignore(libc::SIGXFSZ);
         // Under `nohup` it is ignored already, and must stay so.
-        signals.extend((ignore(libc::SIGHUP) != libc::SIG_IGN).then_some(libc::SIGHUP));
-    }
-    for signal in signals {
+        (ignore(libc::SIGHUP) != libc::SIG_IGN).then_some(libc::SIGHUP)
+    };
+    for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
         let status = 128 + signal;
         flag::register_usize(signal, ASKED.clone(), status as usize)?;
         flag::register_conditional_shutdown(signal, status, MAY_STOP.clone())?;

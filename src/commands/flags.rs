@@ -121,5 +121,3 @@ pub fn size_bytes(text: &str) -> Result<usize, String> {
     let size = parse_size::parse_size(text).ok().filter(|&it| it > 0);
     size.map(|it| it as usize).ok_or_else(|| "it must be a size such as 500MB or 2GiB".into())
 }
-
-pub use super::preprocessing::Preprocessing;

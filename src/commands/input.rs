@@ -7,9 +7,9 @@ use anyhow::{Context, Error, Result, anyhow, bail};
 
 use super::exit::usage;
 use super::flags::{Reporting, Weights};
-use crate::formats::export::some_of;
 use crate::formats::hub::{Reference, Use};
 pub use crate::formats::name_of;
+use crate::formats::wording::{some_of, suggestion_for_path};
 use crate::formats::{self, Content, Format, Opened, networks, sw};
 use crate::model::{Model, Stored};
 use crate::report::{Console, Download};
@@ -81,7 +81,9 @@ fn find(argument: &Path, purpose: Use, reporting: &Reporting) -> Result<Found> {
         return Ok(Found::Source(Network::BuiltIn(network), 0));
     }
     if name.chars().all(char::is_alphanumeric) && !argument.exists() {
-        bail!("{name}: there is no such file, and the built-in networks are {}", networks::names());
+        let names = networks::names();
+        let nearest = suggestion_for_path(argument, &Vec::from_iter(names.split(", ")));
+        bail!("{name}: there is no such file, and the built-in networks are {names}{nearest}");
     }
     let on_the_hub = name.trim_start_matches("https://huggingface.co/");
     if let Some((owner, rest)) = on_the_hub.split_once('/')

@@ -1,5 +1,6 @@
 //! The command line. Each command settles its flags, calls down, and reports.
 
+mod allocator;
 mod bench;
 mod context;
 mod convert;
@@ -23,6 +24,7 @@ mod workload;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+pub use allocator::Allocator;
 use anyhow::Result;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;

@@ -1,6 +1,5 @@
 //! The flags that say how an image is read, and overrule a model's card.
 
-use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -8,7 +7,7 @@ use clap::Args;
 
 use super::exit::usage;
 use super::flags::{count, finite, one_of, positive};
-use crate::data::files;
+use crate::data::{files, read_limited};
 use crate::formats::card;
 use crate::model::Interpolation::{self, Bicubic, Bilinear, Lanczos};
 use crate::model::{Card, Fit, ImagePreprocessing, Resize, Stored};
@@ -76,7 +75,7 @@ impl Preprocessing {
 
     pub fn apply_labels(&self, card: &mut Card) -> Result<()> {
         if let Some(path) = &self.labels {
-            let labels = fs::read(path).map_err(Into::into).and_then(|it| files::parse_labels(&it));
+            let labels = read_limited(path).and_then(|it| files::parse_labels(&it));
             card.labels = labels.with_context(|| path.display().to_string())?;
         }
         Ok(())

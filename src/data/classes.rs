@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::{Result, bail};
 
 use super::spelling;
-use crate::formats::export::some_of;
+use crate::formats::wording::some_of;
 use crate::model::{Card, natural_order};
 
 #[derive(Clone, Debug, PartialEq)]

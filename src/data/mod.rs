@@ -36,7 +36,7 @@ pub use pixels::ImageSet;
 pub use source::{Location, Source};
 pub use split::Split;
 pub use tensors::{TARGET, Tensors};
-pub use text_file::read_text;
+pub use text_file::{read_limited, read_text};
 
 /// Of data that comes in two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use super::fitted::{Fitted, Origin};
 use super::{Classes, Column, Dataset, ImageSet, Listener, Unit, files, image};
-use crate::formats::export::some_of;
+use crate::formats::wording::some_of;
 use crate::model::{Fit, ImagePreprocessing};
 use crate::runtime::tensor::Tensor;
 

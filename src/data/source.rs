@@ -10,6 +10,7 @@ use super::table::{self, Sheet};
 use super::tensors::Tensors;
 use super::{BuiltIn, Dataset, Listener, Part, Pictures, image, read_text, text};
 use crate::formats;
+use crate::formats::wording::suggestion_for_path;
 use crate::model::Model;
 
 const TABLE_EXTENSIONS: [&str; 4] = ["csv", "tsv", "tab", "data"];
@@ -45,9 +46,11 @@ impl Location {
             return Ok(Self::BuiltIn(set, data_dir.map(Into::into)));
         }
         if !path.exists() && !formats::is_standard_stream(path) {
-            let names = BuiltIn::ALL.map(|it| it.to_string()).join(", ");
+            let names = BuiltIn::ALL.map(|it| it.to_string());
             bail!(
-                "{name}: there is no such file or folder, and the built-in data sets are {names}"
+                "{name}: there is no such file or folder, and the built-in data sets are {}{}",
+                names.join(", "),
+                suggestion_for_path(path, &names.each_ref().map(String::as_str))
             );
         }
         Ok(match &*extension {

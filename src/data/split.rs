@@ -21,7 +21,7 @@ impl Split {
         let kept_back = (samples as f64 * share).ceil() as usize;
         ensure!(
             kept_back < samples,
-            "validation leaves none of the {samples} samples to train on; add data, or give --validation 0"
+            "validation leaves no sample to train on; add data, or give --validation 0"
         );
         let mut training = Vec::from_iter(0..samples);
         Ok(Self { validation: training.split_off(samples - kept_back), training })

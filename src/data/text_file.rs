@@ -1,6 +1,5 @@
 //! Reads a file of text, whatever its line endings.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -23,19 +22,19 @@ pub fn read_limited(path: &Path) -> Result<Vec<u8>> {
     let file: Box<dyn Read> = if formats::is_standard_stream(path) {
         Box::new(io::stdin())
     } else {
-        Box::new(File::open(path)?)
+        Box::new(formats::open_file(path)?)
     };
     let mut bytes = Vec::new();
     ensure!(
         file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)? as u64 <= MAX_TEXT_BYTES,
         too_large
     );
-    ensure!(!bytes.is_empty(), "it is empty");
     Ok(bytes)
 }
 
 /// UTF-8, or UTF-16 with a byte-order mark, with `\n` at the ends of its lines.
 pub fn decode(bytes: &[u8]) -> Result<String> {
+    ensure!(!bytes.is_empty(), "it is empty");
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
     ensure!(
         !malformed && !text.contains('\0'),

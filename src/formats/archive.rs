@@ -9,6 +9,7 @@ use bytes::Bytes;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::cursor::cut_short;
+use crate::runtime::room::ensure_room;
 use crate::runtime::tensor::mapping;
 
 /// Deflate shrinks nothing further.
@@ -98,7 +99,8 @@ impl Archive {
         }
         let (start, stored_bytes) = (member.header_start(), member.compressed_size());
         let mut bytes = Vec::new();
-        bytes.try_reserve_exact(size_bytes + 1).context("it does not fit in memory")?;
+        ensure_room(size_bytes)?;
+        bytes.reserve_exact(size_bytes + 1);
         // Asking for a byte too many reaches the end, where the checksum is compared.
         let found = member.take(size_bytes as u64 + 1).read_to_end(&mut bytes).ok();
         ensure!(found == Some(size_bytes), cut_short());

@@ -6,8 +6,8 @@ use std::io::Write;
 use anyhow::{Result, bail, ensure};
 
 use super::hurray::{self, Arrangement};
-pub use super::output::{Fill, Output};
-pub use super::wording::some_of;
+use super::output::Output;
+use super::wording::some_of;
 use super::{Format, checkpoint, gguf, npy, onnx, safetensors, shards};
 use crate::model::{Card, Code, Entry, Progress, Stored};
 use crate::runtime::tensor::DType;

@@ -19,7 +19,7 @@ mod metadata;
 pub mod networks;
 mod npy;
 pub mod onnx;
-mod output;
+pub mod output;
 mod pytorch;
 pub mod repository;
 pub mod safetensors;
@@ -33,17 +33,18 @@ pub mod tensors;
 mod tests;
 mod text;
 mod tokenizer;
-mod wording;
+pub mod wording;
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use archive::Archive;
 use bytes::Bytes;
 use identify::{Signature, identify};
 use text::HEAD_BYTES;
+use wording::suggestion_for_path;
 
 use crate::model::Stored;
 use crate::runtime::tensor::mapping::map;
@@ -194,8 +195,16 @@ fn read_stdin<T>(screen: Screen<T>) -> Result<Bytes> {
     read_stream(io::stdin().lock(), screen)
 }
 
+/// If it is missing, the error offers a file of a like name.
+pub fn open_file(path: &Path) -> Result<File> {
+    File::open(path).map_err(|cause| match cause.kind() {
+        ErrorKind::NotFound => anyhow!("there is no such file{}", suggestion_for_path(path, &[])),
+        _ => cause.into(),
+    })
+}
+
 fn read_file<T>(path: &Path, screen: Screen<T>) -> Result<Bytes> {
-    let file = File::open(path)?;
+    let file = open_file(path)?;
     if file.metadata()?.is_file() { Ok(map(&file)?) } else { read_stream(file, screen) }
 }
 

@@ -279,8 +279,7 @@ fn content_decides_the_format_and_errors_name_the_file() {
         format!("{:#}", open(path).unwrap_err())
     });
     assert!(error_of(folder.path()).contains(": it is a folder with no model"));
-    let absence = File::open(&path).unwrap_err();
-    assert!(error_of(&path).ends_with(&format!("net.safetensors: {absence}")));
+    assert!(error_of(&path).ends_with("net.safetensors: there is no such file"));
     fs::write(&path, "@model { }\n").unwrap();
     assert_eq!(open(&path).unwrap().format, Format::Program);
 }

@@ -1,5 +1,8 @@
 //! Phrases that many messages share.
 
+use std::fs;
+use std::path::Path;
+
 /// How many of a list a message names.
 const MAX_NAMED: usize = 3;
 
@@ -11,4 +14,26 @@ pub fn some_of(names: &[impl AsRef<str>]) -> String {
         0 => named,
         rest => format!("{named} and {rest} more"),
     }
+}
+
+/// The end of a message that offers the candidate most like `word`, or nothing if none is close.
+pub fn suggestion(word: &str, candidates: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let lower = word.to_lowercase();
+    let scored = candidates.into_iter().map(|candidate| {
+        let candidate = candidate.as_ref();
+        (strsim::osa_distance(&lower, &candidate.to_lowercase()), candidate.to_string())
+    });
+    match scored.min() {
+        Some((edits, best)) if edits <= (word.len() + 1) / 3 => format!("; did you mean `{best}`?"),
+        _ => String::new(),
+    }
+}
+
+/// The same for a path that leads nowhere, of the files beside it and of `others`.
+pub fn suggestion_for_path(path: &Path, others: &[&str]) -> String {
+    let folder = path.parent().filter(|it| *it != "").unwrap_or(".".as_ref());
+    let beside = fs::read_dir(folder).into_iter().flatten().flatten();
+    let names = beside.filter_map(|it| it.file_name().into_string().ok());
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    suggestion(&name, names.chain(others.iter().map(|&it| it.into())))
 }

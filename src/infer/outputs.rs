@@ -1,28 +1,8 @@
 //! What can be said of a model's outputs without knowing what they mean.
 
 use anyhow::{Result, ensure};
-use serde::Serialize;
 
 use crate::runtime::tensor::Tensor;
-
-/// Of a tensor's finite elements. `min`, `max` and `mean` are NaN if it has none.
-#[derive(Serialize)]
-pub struct Statistics {
-    pub min: f64,
-    pub max: f64,
-    pub mean: f64,
-    pub not_finite: usize,
-}
-
-impl Statistics {
-    pub fn of(tensor: &Tensor) -> Self {
-        let (mut min, mut max, mut sum, mut count) = (f64::NAN, f64::NAN, 0.0, 0);
-        for value in tensor.scalars().map(|it| it.to_f64()).filter(|it| it.is_finite()) {
-            (min, max, sum, count) = (min.min(value), max.max(value), sum + value, count + 1);
-        }
-        Self { min, max, mean: sum / count as f64, not_finite: tensor.count() - count }
-    }
-}
 
 /// The largest difference between two elements: for floats, as a share of the largest magnitude.
 /// It is infinite if the shapes differ, or if only one has a NaN or an infinity somewhere.

@@ -114,11 +114,6 @@ fn graph_conflict(first: &Graph, second: &Graph) -> Option<String> {
     (first != second).then(|| "the graphs differ in their length or their opset".into())
 }
 
-/// As its file has it: one of GGUF's blocks may run as another encoding.
-pub fn type_of(entry: &Entry) -> String {
-    entry.packed.as_ref().map_or_else(|| entry.encoding.to_string(), |it| it.0.name.into())
-}
-
 fn compare(name: &str, entries: [&Entry; 2]) -> Result<Difference> {
     let shapes = entries.map(|it| it.encoding.code.decoded_shape(&it.shape));
     let (elements, max_difference) = match shapes[0] == shapes[1] {
@@ -127,7 +122,7 @@ fn compare(name: &str, entries: [&Entry; 2]) -> Result<Difference> {
     };
     Ok(Difference {
         name: name.into(),
-        dtypes: entries.map(type_of),
+        dtypes: entries.map(Entry::stored_type),
         shapes,
         elements,
         max_difference,

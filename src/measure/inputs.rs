@@ -8,6 +8,7 @@ use super::shapes::{mentions, sequence_length};
 use crate::model::Model;
 use crate::runtime::graph::{Attribute, Node, ValueInfo};
 use crate::runtime::random;
+use crate::runtime::room::ensure_room;
 use crate::runtime::tensor::{DType, Scalar, Tensor, element_count};
 
 const SAMPLE_RATE: usize = 16_000;
@@ -131,9 +132,7 @@ fn table_shape<'a>(model: &'a Model, nodes: &[&'a Node], mut name: &'a str) -> O
 
 pub fn filled(dtype: DType, shape: &[usize], filling: Filling, key: u64) -> Result<Tensor> {
     let count = element_count(shape)?;
-    // Asked first, since a failure within `collect` would abort.
-    let room = Vec::<u8>::new().try_reserve_exact(count * dtype.size_bytes());
-    room.ok()
+    ensure_room(count * dtype.size_bytes())
         .with_context(|| format!("{dtype} {shape:?} does not fit in memory; make it smaller"))?;
     let fraction = |index: usize| f64::from(random::uniform(key, index as u32));
     let values = (0..count).map(|index| match filling {

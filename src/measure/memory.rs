@@ -2,10 +2,10 @@
 
 use std::fs;
 
+use crate::runtime::room;
+
 pub fn peak_bytes() -> Option<u64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-    Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
+    room::own_bytes("VmHWM:").map(|it| it as u64)
 }
 
 /// Starts the peak again from what is held now. Says whether the system allowed it.

@@ -4,13 +4,14 @@ use std::fmt;
 use std::io::Write;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
 use serde_json::{Map, Value};
 
 use super::{Code, Encoded, Encoding};
 use crate::runtime::graph::Role;
 use crate::runtime::lower::Unsupported;
+use crate::runtime::room::ensure_room;
 use crate::runtime::tensor::convert::{Losses, RUN, append_floats};
 use crate::runtime::tensor::{Coded, DType, Packing, Tensor, element_count, mapping};
 
@@ -66,16 +67,9 @@ pub fn check_expansion(code: Code, shape: &[usize], file_bytes: usize) -> Result
     Ok(())
 }
 
-/// Fails where allocating this much would end the process.
-pub fn check_room(size_bytes: usize) -> Result<()> {
-    // An allocation that nothing uses could be optimised away.
-    zeroed(size_bytes).map(|it| drop(std::hint::black_box(it)))
-}
-
 pub fn zeroed(size_bytes: usize) -> Result<Vec<u8>> {
-    bytemuck::try_zeroed_vec(size_bytes)
-        .ok()
-        .with_context(|| format!("{size_bytes} bytes of it do not fit in memory"))
+    ensure_room(size_bytes)?;
+    Ok(vec![0; size_bytes])
 }
 
 /// Writes bytes that may be mapped, without leaving them in this process's memory.
@@ -163,6 +157,14 @@ impl Entry {
     }
 
     /// 0 if it cannot be read.
+    /// As its file has it, with any scheme of quantizing.
+    pub fn stored_type(&self) -> String {
+        match self.refusal().is_some() || self.packed.is_some() {
+            true => self.type_name().into(),
+            false => self.encoding.to_string(),
+        }
+    }
+
     pub fn count(&self) -> usize {
         if self.refusal().is_some() { 0 } else { self.shape.iter().product() }
     }
@@ -209,7 +211,8 @@ impl Entry {
             }
             Source::Converted(..) => {
                 let mut codes = Vec::new();
-                codes.try_reserve_exact(self.codes_bytes()).context("it does not fit in memory")?;
+                ensure_room(self.codes_bytes())?;
+                codes.reserve_exact(self.codes_bytes());
                 self.write_codes(&mut codes)?;
                 Ok(Bytes::from(codes).into())
             }
@@ -249,7 +252,7 @@ impl Entry {
     /// Its values, in the type that its encoding decodes to.
     pub fn decoded(&self) -> Result<Tensor> {
         if self.encoding != self.encoding.dtype().into() {
-            check_room(self.count() * self.encoding.dtype().size_bytes())?;
+            ensure_room(self.count() * self.encoding.dtype().size_bytes())?;
         }
         self.encoding.decode(&self.shape, self.encoded()?)
     }

@@ -17,7 +17,7 @@ pub use card::{
     Card, Feature, Fit, ImagePreprocessing, Interpolation, Resize, Resizer, Sampling, Scaled,
     Settings, TableEncoding, TableTarget, TextWindow,
 };
-pub use entry::{DYNAMIC, Entry, ScaleTensor, check_expansion, check_room, write_bytes, zeroed};
+pub use entry::{DYNAMIC, Entry, ScaleTensor, check_expansion, write_bytes, zeroed};
 pub use language::{Language, Purpose, TokenizerFile};
 pub use recipe::{
     Augmentation, Loss, Optimizer, OptimizerKind, Precision, Recipe, Schedule, ScheduleKind,

@@ -43,8 +43,7 @@ pub use scheme::{Axes, Family, Granularity, MIN_BLOCK, Request};
 pub use stages::is_large;
 use tuning::Tuner;
 
-use crate::formats::export::some_of;
-use crate::measure::comparison::type_of;
+use crate::formats::wording::some_of;
 use crate::model::{Model, Stored};
 use crate::runtime::Session;
 use crate::runtime::graph::Graph;
@@ -113,7 +112,7 @@ pub fn sign_of_quantizing(model: &Stored) -> Option<String> {
     let mut nodes = model.graph.iter().flat_map(Graph::all_nodes);
     let mut entries = model.in_order().into_iter();
     let tensor = entries.find(|(_, it)| it.encoding.scaling.is_some() || it.packed.is_some());
-    let tensor = tensor.map(|(name, it)| format!("{name:?} is {}", type_of(it)));
+    let tensor = tensor.map(|(name, it)| format!("{name:?} is {}", it.stored_type()));
     let packed =
         model.entries.keys().find(|name| PACKED_ENDINGS.iter().any(|it| name.ends_with(it)));
     tensor.or(packed.map(|name| format!("it has {name:?}"))).or_else(|| {

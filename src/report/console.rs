@@ -51,6 +51,8 @@ pub fn error(error: &anyhow::Error) {
 
 fn say(kind: StyledObject<&str>, message: &str) {
     let lines: Vec<String> = message.lines().map(printable).collect();
+    // Later lines are indented, so that a line break in a name cannot start a message of its own.
+    let text = lines.join("\n  ");
     // There is nowhere left to report a failure to write here.
-    let _ = writeln!(io::stderr(), "{}{}", kind.for_stderr(), lines.join("\n"));
+    let _ = writeln!(io::stderr(), "{}{text}", kind.for_stderr());
 }

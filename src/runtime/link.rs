@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-pub use super::backend::Link;
+use super::backend::Link;
 use super::backend::{Backend, Piece};
 use super::program::Exchange;
 

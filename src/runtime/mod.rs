@@ -13,6 +13,7 @@ pub mod plan;
 pub mod program;
 pub mod random;
 pub mod reference;
+pub mod room;
 mod runner;
 mod session;
 pub mod tensor;

@@ -34,18 +34,31 @@ pub fn ensure_room(size_bytes: usize) -> Result<(), NoRoom> {
     static LIMIT_BYTES: LazyLock<usize> =
         LazyLock::new(|| limit_bytes(Path::new("/")).unwrap_or(isize::MAX as usize));
     let fits = size_bytes < LARGE_BYTES
-        || (size_bytes <= *LIMIT_BYTES && MmapMut::map_anon(size_bytes).is_ok());
+        || (size_bytes <= LIMIT_BYTES.saturating_sub(held_bytes())
+            && MmapMut::map_anon(size_bytes).is_ok());
     if fits { Ok(()) } else { Err(NoRoom(size_bytes)) }
+}
+
+/// The size that Linux gives for this process under `name`, such as `VmHWM:`.
+pub fn own_bytes(name: &str) -> Option<usize> {
+    listed_bytes(&fs::read_to_string("/proc/self/status").ok()?, name)
+}
+
+/// Mapped files do not count, since the system can take their pages back.
+fn held_bytes() -> usize {
+    own_bytes("RssAnon:").unwrap_or(0)
+}
+
+fn listed_bytes(list: &str, name: &str) -> Option<usize> {
+    let kibibytes = list.lines().find_map(|it| it.strip_prefix(name)?.strip_suffix("kB"))?;
+    Some(kibibytes.trim().parse::<usize>().ok()? << 10)
 }
 
 /// The most that this process could ever fill, as Linux's files under `root` have it.
 fn limit_bytes(root: &Path) -> Option<usize> {
     let read = |path: &Path| fs::read_to_string(root.join(path)).unwrap_or_default();
     let (sizes, groups) = (read("proc/meminfo".as_ref()), read("proc/self/cgroup".as_ref()));
-    let size_bytes = |name: &str| {
-        let kibibytes = sizes.lines().find_map(|it| it.strip_prefix(name)?.strip_suffix("kB"))?;
-        Some(kibibytes.trim().parse::<usize>().ok()? << 10)
-    };
+    let size_bytes = |name| listed_bytes(&sizes, name);
     let mut least = size_bytes("MemTotal:")?;
     for line in groups.lines() {
         let (folder, file, group) = match Vec::from_iter(line.splitn(3, ':'))[..] {

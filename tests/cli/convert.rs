@@ -112,7 +112,7 @@ fn what_cannot_be_done_is_refused_and_leaves_nothing() {
         ("w out/ --only c", 1, "matches no tensor"),
         ("w out --rename a=b", 1, "both be named"),
         ("w out.npz --layout tiled", 2, "--layout is for hurray"),
-        ("w - --shard-size 4", 1, "cannot go to a pipe"),
+        ("w - --shard-size 4", 2, "cannot go to a pipe"),
         ("w w -f", 1, "also an input"),
         ("net.sw out.onnx", 1, "--weights"),
         ("net.sw out.onnx --weights w", 1, "lack \"G/w\""),

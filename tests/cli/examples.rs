@@ -5,11 +5,14 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
 use shrew::commands::grammar;
+use shrew::runtime::tensor::Tensor;
 
-use crate::models::{floats, node, npy, onnx};
+use crate::models::{constant, floats, node, npy, onnx};
 use crate::sandbox::{DEFAULT_RUN, Sandbox, project_file, test_digits};
-use crate::tiny::STORY;
+use crate::tiny::{STORY, noise};
 
 /// An example with one of these needs a network, a GPU or another program.
 const ELSEWHERE: [&str; 6] = ["hf:", "fashion-mnist", "cuda", "mpirun", "srun", "ssh"];
@@ -45,6 +48,7 @@ fn users_files() -> Sandbox {
     let it = Sandbox::with_tiny(&["llama", "timm"]).and_data();
     fs::rename(it.path("data"), it.path("letters")).unwrap();
     it.write("letters.txt", "a\nb\nc\nd\ne\nf\ng\nh\ni\nj\n");
+    it.write("classes.txt", "a\nb\nc\n");
     it.write("mnist.safetensors", &DEFAULT_RUN.1);
     for (at, (digit, label)) in test_digits(30).into_iter().enumerate() {
         let class = if label.as_str() < "4" { "cat" } else { "dog" };
@@ -59,23 +63,30 @@ fn users_files() -> Sandbox {
     ["flowers.csv", "iris.csv", "new.csv", "checked.csv"]
         .iter()
         .for_each(|name| it.write(name, &table));
-    ["notes.txt", "other.txt"].iter().for_each(|name| it.write(name, STORY));
+    ["notes.txt", "other.txt"].iter().for_each(|name| it.write(name, STORY.repeat(4)));
 
-    let [x, mask, y] = ["x", "mask", "y"].map(|name| floats(name, "batch 2"));
-    let product = onnx(&[x, mask], &[node("y = Mul x mask", &[])], &[y]);
-    ["model.onnx", "other.onnx"].iter().for_each(|name| it.write(name, &product));
-    it.write("x.npy", npy("(1, 2)", &[1.0, 2.0]));
-    // A TensorProto of f32 [1, 2], with raw data.
-    it.write("mask.pb", b"\x08\x01\x08\x02\x10\x01\x4a\x08\0\0\x80\x3f\0\0\0\0");
-    for (from, to) in [
-        ("assets/networks/mlp.sw", "net.sw"),
-        ("assets/networks/mlp.sw", "my.sw"),
-        ("tests/fixtures/zip.pt", "model.pt"),
-    ] {
-        fs::copy(project_file(from), it.path(to)).unwrap();
+    let weights = Tensor::new(&[32, 8], noise("w", 256).map(f32::from).collect());
+    let nodes =
+        [constant("w", weights), node("seen = Mul x mask", &[]), node("y = MatMul seen w", &[])];
+    let inputs = ["x", "mask"].map(|name| floats(name, "batch 32"));
+    let model = onnx(&inputs, &nodes, &[floats("y", "batch 8")]);
+    ["model.onnx", "other.onnx", "net.onnx"].iter().for_each(|name| it.write(name, &model));
+    it.write("x.npy", npy("(1, 32)", &[1.0; 32]));
+    // A TensorProto of f32 [1, 32], with raw data.
+    it.write("mask.pb", [&b"\x08\x01\x08\x20\x10\x01\x4a\x80\x01"[..], &[0; 128]].concat());
+    let samples = [("x", 32), ("mask", 32), ("target", 8)].map(|(name, width)| {
+        (name, TensorView::new(Dtype::F32, vec![20, width], &[60; 2560][..80 * width]).unwrap())
+    });
+    it.write("samples", safetensors::serialize(samples, None).unwrap());
+    for name in ["net.sw", "my.sw"] {
+        fs::copy(project_file("assets/networks/mlp.sw"), it.path(name)).unwrap();
     }
+    // Its content tells a file's format, and this one has the names that checkpoints do.
+    it.write("model.pt", it.read("llama/model.safetensors"));
     for arguments in [
         "train --dataset iris.csv",
+        "train --dataset flowers.csv",
+        "convert samples samples.npz",
         "train net.sw --dataset mnist --data-dir letters -o letters.safetensors",
         "convert letters.safetensors net.shrew",
         "convert model.pt model.safetensors",

@@ -11,6 +11,8 @@ mod infer_images;
 mod infer_tensors;
 mod inspect;
 mod language;
+#[cfg(target_os = "linux")]
+mod limits;
 mod long_runs;
 mod man;
 mod manual;

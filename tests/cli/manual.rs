@@ -68,13 +68,13 @@ fn a_slip_gets_the_nearest_name() {
         ("train --dataset mnist --epoch 1", 2, "'--epochs'"),
         ("train --dataset mnist --precision bf15", 2, "'bf16'"),
         ("quantize mnist.safetensors --scheme mxpf4", 2, "'mxfp4'"),
-        ("train --dataset minst", 1, "did you mean mnist?"),
-        ("train --dataset cifar", 1, "did you mean cifar10?"),
-        ("train --dataset flower.csv", 1, "did you mean flowers.csv?"),
+        ("train --dataset minst", 1, "did you mean `mnist`?"),
+        ("train --dataset cifar", 1, "did you mean `cifar10`?"),
+        ("train --dataset flower.csv", 1, "did you mean `flowers.csv`?"),
         ("train --dataset flowers.csv --target specis", 1, "species"),
-        ("train resent --dataset mnist", 1, "did you mean resnet?"),
-        ("inspect mnist.safetensor", 1, "did you mean mnist.safetensors?"),
-        ("inspect mlp --only Forward/hiden", 1, "the nearest is \"Forward/"),
+        ("train resent --dataset mnist", 1, "did you mean `resnet`?"),
+        ("inspect mnist.safetensor", 1, "did you mean `mnist.safetensors`?"),
+        ("inspect mlp --only haed.bias", 1, "the nearest is \"head.bias\""),
     ] {
         sandbox.run(arguments).exits(status).says(nearest);
     }

@@ -1,8 +1,5 @@
 //! Outputs are whole or absent, and nothing older is lost.
 
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
-
 use serde_json::Value;
 
 use crate::sandbox::{QUICK, Ran, Sandbox, assert_same_metrics};
@@ -105,6 +102,9 @@ fn a_closed_pipe_ends_the_run_quietly() {
 #[cfg(unix)]
 #[test]
 fn an_interrupt_leaves_no_file() {
+    use std::io::{BufRead, BufReader};
+    use std::process::Stdio;
+
     let sandbox = Sandbox::with_data();
     for (signal, status) in [("INT", 130), ("TERM", 143)] {
         let mut command = sandbox.command(&format!("{QUICK} --epochs 1000000"));

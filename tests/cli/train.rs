@@ -47,7 +47,7 @@ fn the_benchmark_networks_have_their_published_sizes() {
 fn results_go_to_standard_output_and_notes_to_standard_error() {
     let sandbox = Sandbox::with_data();
     let ran = sandbox.run(&format!("{QUICK} --epochs 3 --validation 0.1")).exits(0);
-    let ran = ran.says("900 images").says("3 epochs, batch 64, seed 0\nAdam");
+    let ran = ran.says("900 images").says("3 epochs, batch 64, seed 0\n  Adam");
     let starts: Vec<_> = ran.stdout().lines().flat_map(|it| it.split_whitespace().next()).collect();
     assert_eq!(starts, ["epoch", "1", "2", "3", "Test", "Precision", "Wrote"]);
     assert!(ran.stdout().contains("val. accuracy") && !ran.stderr().contains(['\r', '\x1b']));

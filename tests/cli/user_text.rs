@@ -27,7 +27,7 @@ fn control_characters_never_reach_the_terminal() {
     test_digits(1)[0].0.save(sandbox.path("seven.png")).unwrap();
     let rows = (0..40).map(|at| format!("{at}.5,c{}{TRICK},k{}{TRICK}\n", at % 3, at / 20));
     sandbox.write("t.csv", format!("a{TRICK},b{TRICK},c{TRICK}\n") + &String::from_iter(rows));
-    sandbox.write("odd.sw", format!("@model {{ name: \"{TRICK}\"; }} {TRICK}"));
+    sandbox.write("odd.sw", format!("@model {{ name: \"\"; }} {:600} {TRICK}", ""));
 
     for arguments in [
         "inspect odd.onnx",

@@ -8,7 +8,8 @@ use std::path::Path;
 
 #[test]
 fn edited_graphs_run_or_are_refused() {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/version-1-digits.int8.onnx");
+    let path =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/version-1-digits.int8.onnx");
     let file = fs::read(path).unwrap();
     let edited = (0..400).filter_map(|seed| targets::edited(&file, seed));
     let (ran, refused): (Vec<_>, Vec<_>) =

@@ -118,8 +118,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// One warning for all, since they have one cause.
 fn warn_of_noise<'a>(timings: impl Iterator<Item = (&'a str, &'a Timing)>, console: &mut Console) {
-    let doubts =
-        timings.filter_map(|(name, it)| Some(format!("\n  {name}: {}", it.doubt.as_ref()?)));
+    let doubts = timings.filter_map(|(name, it)| Some(format!("\n{name}: {}", it.doubt.as_ref()?)));
     let doubts: String = doubts.collect();
     if !doubts.is_empty() {
         console.warn(format!(

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::commands::output::Place;
 use crate::formats::Format;
 use crate::formats::destination::{Destination, Overwrite};
-use crate::formats::export::Output;
+use crate::formats::output::Output;
 
 pub struct Files {
     /// One for each output.

@@ -14,9 +14,8 @@ mod tensors;
 mod texts;
 mod writer;
 
-use std::io::{self, Read};
+use std::iter;
 use std::path::{Path, PathBuf};
-use std::{fs, iter};
 
 use anyhow::{Context as _, Result, ensure};
 pub use args::Args;
@@ -25,9 +24,9 @@ use job::Job;
 use super::exit::usage;
 use super::feed::listed;
 use super::input::{self, Network};
-pub use super::preprocessing::as_flags;
+use super::preprocessing::as_flags;
 use crate::data::files::{self, Entry};
-use crate::data::{Location, image};
+use crate::data::{Location, image, read_limited};
 use crate::formats::extension_of;
 use crate::infer::vision::default_preprocessing;
 use crate::model::{Card, Language, Model, Purpose, TextWindow};
@@ -189,12 +188,7 @@ impl Args {
 }
 
 fn read_list(path: &Path) -> Result<Vec<PathBuf>> {
-    let mut bytes = Vec::new();
-    match path == Path::new("-") {
-        true => io::stdin().read_to_end(&mut bytes)?,
-        false => fs::File::open(path)?.read_to_end(&mut bytes)?,
-    };
-    let paths = files::parse_list(&bytes)?;
+    let paths = files::parse_list(&read_limited(path)?)?;
     ensure!(
         !paths.iter().any(|path| path == Path::new("-")),
         "a list cannot name standard input; write ./- for a file of that name"

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::infer::outputs::Statistics;
+use crate::model::Statistics;
 use crate::report::text::{grouped, printable};
 use crate::runtime::graph::Graph;
 use crate::runtime::tensor::{DType, Scalar, Tensor};
@@ -19,8 +19,10 @@ pub struct Summary<'a> {
     name: &'a str,
     dtype: &'static str,
     shape: &'a [usize],
-    #[serde(flatten)]
-    statistics: Statistics,
+    min: f64,
+    max: f64,
+    mean: f64,
+    not_finite: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub values: Option<Vec<Value>>,
     #[serde(skip)]
@@ -28,14 +30,12 @@ pub struct Summary<'a> {
 }
 
 pub fn summaries<'a>(graph: &'a Graph, outputs: &'a [Tensor]) -> Vec<Summary<'a>> {
-    let summary = |(name, tensor): (&'a str, &'a Tensor)| Summary {
-        name,
-        dtype: tensor.dtype().name(),
-        shape: tensor.shape(),
-        statistics: Statistics::of(tensor),
-        values: (tensor.count() <= MAX_JSON_VALUES)
-            .then(|| tensor.scalars().map(|value| json(value, tensor.dtype())).collect()),
-        tensor,
+    let summary = |(name, tensor): (&'a str, &'a Tensor)| {
+        let Statistics { min, max, mean, nan, inf, .. } = Statistics::of([tensor.clone()]);
+        let values = (tensor.count() <= MAX_JSON_VALUES)
+            .then(|| tensor.scalars().map(|value| json(value, tensor.dtype())).collect());
+        let (dtype, shape) = (tensor.dtype().name(), tensor.shape());
+        Summary { name, dtype, shape, min, max, mean, not_finite: nan + inf, values, tensor }
     };
     graph.outputs.iter().map(|info| info.name.as_str()).zip(outputs).map(summary).collect()
 }
@@ -69,7 +69,7 @@ impl fmt::Display for Summary<'_> {
             });
             return f.write_str(&shown.collect::<Vec<_>>().join(" "));
         }
-        let Statistics { min, max, mean, not_finite } = self.statistics;
+        let Self { min, max, mean, not_finite, .. } = *self;
         write!(f, "min {}, mean {}, max {}", number(min), number(mean), number(max))?;
         match not_finite {
             0 => Ok(()),

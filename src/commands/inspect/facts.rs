@@ -7,7 +7,7 @@ use console::{measure_text_width, truncate_str};
 use super::counts::{bits_per_weight, operators, parameters};
 use crate::commands::input::File;
 use crate::commands::preprocessing::as_flags;
-use crate::formats::export::some_of;
+use crate::formats::wording::some_of;
 use crate::model::{Fit, Stored};
 use crate::report::Console;
 use crate::report::text::{counted, grouped, printable};

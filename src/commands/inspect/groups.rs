@@ -55,14 +55,6 @@ pub fn shape(entry: &Entry) -> String {
     format!("[{}]", Vec::from_iter(sizes).join(", "))
 }
 
-pub fn type_of(entry: &Entry) -> String {
-    if entry.refusal().is_some() || entry.packed.is_some() {
-        entry.type_name().into()
-    } else {
-        entry.encoding.to_string()
-    }
-}
-
 /// Its layout, device and memory class, where they are not the usual ones.
 fn placement(entry: &Entry) -> String {
     let buffer = entry.details.get("buffers").map_or(&Value::Null, |it| &it[0]);
@@ -113,7 +105,7 @@ pub fn descriptor(entry: &Entry) -> String {
 pub fn table(model: &Stored, is_grouped: bool, width: Option<usize>) -> String {
     let (mut groups, mut places) = (Vec::<(Vec<&str>, [String; 3], usize)>::new(), HashMap::new());
     for (name, entry) in model.in_order() {
-        let (runs, cells) = (runs(name), [type_of(entry), shape(entry), placement(entry)]);
+        let (runs, cells) = (runs(name), [entry.stored_type(), shape(entry), placement(entry)]);
         let pattern = Vec::from_iter(
             (0..runs.len()).map(|at| if is_grouped && is_index(&runs, at) { "" } else { runs[at] }),
         );

@@ -83,7 +83,7 @@ pub fn tensor(
     let heading = format!(
         "{}: {} {}{}",
         printable(name),
-        groups::type_of(entry),
+        entry.stored_type(),
         groups::shape(entry),
         groups::descriptor(entry)
     );

@@ -8,9 +8,9 @@ use super::stages::Stages;
 use super::{ActivationsName, Args};
 use crate::commands::context::Context;
 use crate::commands::exit::usage;
-use crate::commands::flags::{Preprocessing, count};
-use crate::commands::infer::as_flags;
+use crate::commands::flags::count;
 use crate::commands::input;
+use crate::commands::preprocessing::{Preprocessing, as_flags};
 use crate::commands::reading::Reading;
 use crate::data::{BuiltIn, Location, Part, Source, read_text, table};
 use crate::formats;
@@ -34,20 +34,26 @@ const MAX_HELD_PASSAGES: usize = 8;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Data")]
 pub struct DataFlags {
-    /// Calibrate on whatever `train --dataset` takes; tensors need no target [default: the built-in
-    /// set that the model was trained on, or text that a language model writes]
+    /// Calibrate on whatever `train --dataset` takes.
+    ///
+    /// It needs no targets. The default is the built-in set that the model was trained on, or text
+    /// that a language model writes.
     #[arg(long, value_name = "DATA")]
     calibrate: Option<PathBuf>,
 
-    /// Do not calibrate, even on that
+    /// Do not calibrate, even where there is a default
     #[arg(long, conflicts_with_all = ["calibrate", "samples"])]
     no_calibration: bool,
 
-    /// Calibrate on at most this many samples [default: 1024, or 48 passages for a language model]
+    /// Calibrate on at most this many [default: 1024]
+    ///
+    /// For a language model, the default is 48 passages.
     #[arg(long, value_name = "N", value_parser = count)]
     samples: Option<usize>,
 
-    /// Compare on this data [default: a part held out of the calibration data, or made-up inputs]
+    /// Compare the two models on this data.
+    ///
+    /// The default is a part held out of the calibration data, or else made-up inputs.
     #[arg(long, value_name = "DATA")]
     dataset: Option<PathBuf>,
 

@@ -15,10 +15,12 @@ use stages::Stages;
 
 use super::context::Context;
 use super::exit::{self, Exit};
-use super::flags::{self, Machine, Preprocessing, Reporting, Weights};
+use super::flags::{self, Machine, Reporting, Weights};
 use super::input::{self, Need};
 use super::output::{self, FormatName};
-use crate::formats::export::{Fill, Target};
+use super::preprocessing::Preprocessing;
+use crate::formats::export::Target;
+use crate::formats::output::Fill;
 use crate::formats::spool;
 use crate::model::{Stored, write_bytes};
 use crate::quantize::{self, Family, Rejected};

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::commands::context::Context;
 use crate::formats::destination::Destination;
-use crate::formats::export::some_of;
+use crate::formats::wording::some_of;
 use crate::quantize::{Data, Likeness, Outcome, Request, Samples, Verdict};
 use crate::report::table::Table;
 use crate::report::text::{counted, percent, printable};
@@ -74,12 +74,9 @@ impl<T> Report<'_, T> {
             "tensors": tensors,
             "tied": BTreeMap::from_iter(self.ties.iter().map(|[copy, first]| (copy, first))),
         });
-        let printed = context.results.json(&context.console, document);
-        context.finish().and(printed)?;
         let parts = [self.summary(), self.worst(context.results.width()), self.exceptions()];
-        context
-            .results
-            .text(&Vec::from_iter(parts.into_iter().filter(|it| !it.is_empty())).join("\n\n"))
+        let text = Vec::from_iter(parts.into_iter().filter(|it| !it.is_empty())).join("\n\n");
+        context.conclude(document, &text)
     }
 
     fn warnings(&self) -> Vec<String> {

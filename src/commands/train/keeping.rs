@@ -26,11 +26,13 @@ const WORTH_SAVING: Duration = Duration::from_secs(20);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Long runs")]
 pub struct Keeping {
-    /// Save all that is needed to go on in this file, after each epoch and on an interrupt
+    /// Save the run after each epoch, and on an interrupt
     #[arg(long, value_name = "FILE")]
     checkpoint: Option<PathBuf>,
 
-    /// Go on from this checkpoint; if it is also --checkpoint's and is missing, start afresh
+    /// Go on from this checkpoint.
+    ///
+    /// If --checkpoint names it too and it is missing, the run starts afresh.
     #[arg(long, value_name = "FILE")]
     resume: Option<PathBuf>,
 

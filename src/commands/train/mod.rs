@@ -26,7 +26,7 @@ use super::flags::{Machine, Reporting};
 use super::input::{self, Network};
 use super::reading::Reading;
 use crate::data::{Dataset, Location, Part, Source, Split, Unit};
-use crate::formats::export::some_of;
+use crate::formats::wording::some_of;
 use crate::formats::{Format, sw};
 use crate::model::Recipe;
 use crate::report::{Console, Form};

@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::commands::exit::usage;
-use crate::commands::flags::{count, fraction, not_negative, positive};
+use crate::commands::flags::{count, fraction, not_negative, one_of, positive};
 use crate::formats::sw::Overruled;
 use crate::model::{Augmentation, Loss, Optimizer, OptimizerKind, Recipe, Schedule, ScheduleKind};
 use crate::report::Console;
@@ -22,8 +21,10 @@ pub struct Settings {
     #[arg(long, value_name = "N", value_parser = count)]
     pub batch_size: Option<usize>,
 
-    /// The optimizer, with PyTorch's defaults
-    #[arg(long, value_name = "NAME", ignore_case = true)]
+    /// sgd, adam, adamw, radam or rmsprop.
+    ///
+    /// Naming one gives it PyTorch's defaults.
+    #[arg(long, value_name = "NAME", ignore_case = true, hide_possible_values = true)]
     #[arg(value_parser = one_of(["sgd", "adam", "adamw", "radam", "rmsprop"], OptimizerKind::ALL))]
     optimizer: Option<OptimizerKind>,
 
@@ -31,11 +32,11 @@ pub struct Settings {
     #[arg(long, value_name = "RATE", value_parser = positive)]
     lr: Option<f64>,
 
-    /// How the learning rate changes from step to step
+    /// How the rate changes
     #[arg(long, value_name = "NAME", value_parser = one_of(ScheduleKind::ALL.map(ScheduleKind::name), ScheduleKind::ALL))]
     schedule: Option<ScheduleKind>,
 
-    /// Raise the rate from nothing over this many updates first
+    /// First raise the rate over this many updates
     #[arg(long, value_name = "N")]
     warmup: Option<usize>,
 
@@ -43,11 +44,15 @@ pub struct Settings {
     #[arg(long, value_name = "RATE", value_parser = not_negative)]
     min_lr: Option<f64>,
 
-    /// What each cut of step, exponential or plateau leaves of the rate
+    /// What each cut of the schedule leaves of the rate.
+    ///
+    /// It is for step, exponential and plateau.
     #[arg(long, value_name = "X", value_parser = fraction)]
     gamma: Option<f64>,
 
-    /// The epochs between the cuts of step; for plateau, those without progress
+    /// The epochs between those cuts.
+    ///
+    /// For plateau, they are the epochs without progress.
     #[arg(long, value_name = "N", value_parser = count)]
     step_size: Option<usize>,
 
@@ -59,7 +64,7 @@ pub struct Settings {
     #[arg(long)]
     nesterov: bool,
 
-    /// An L2 penalty; for AdamW, decay apart from the gradient
+    /// An L2 penalty, or AdamW's decoupled decay
     #[arg(long, value_name = "X", value_parser = not_negative)]
     weight_decay: Option<f64>,
 
@@ -71,15 +76,21 @@ pub struct Settings {
     #[arg(long, value_name = "N", value_parser = count)]
     accumulate: Option<usize>,
 
-    /// Keep a running average of the weights, with this decay, as the result; 0 for none
+    /// Give a running average of the weights; 0 for none.
+    ///
+    /// It is what is validated, tested and written.
     #[arg(long, value_name = "DECAY", value_parser = fraction)]
     ema: Option<f64>,
 
-    /// Stop after this many epochs with no better validation loss, and keep the best; 0 for never
+    /// Stop after this many epochs without progress.
+    ///
+    /// Progress is a better validation loss, and the best epoch's model is written. 0 turns it off.
     #[arg(long, value_name = "N")]
     pub patience: Option<usize>,
 
-    /// Vary the images: flip, crop, both with a comma between, or none [alone: flip,crop]
+    /// Vary the images: flip, crop, flip,crop or none.
+    ///
+    /// With no value, it is flip,crop.
     #[arg(long, value_name = "HOW", num_args = 0..=1, default_missing_value = "flip,crop")]
     pub augment: Option<Augmentation>,
 
@@ -87,20 +98,9 @@ pub struct Settings {
     #[arg(long, value_name = "NAME", ignore_case = true, value_parser = one_of(Loss::ALL.map(Loss::name), Loss::ALL))]
     pub loss: Option<Loss>,
 
-    /// Spread this share of each target over all the classes
+    /// Spread this share of a target over all classes
     #[arg(long, value_name = "X", value_parser = fraction)]
     pub label_smoothing: Option<f64>,
-}
-
-fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
-    names: [&'static str; N],
-    values: [T; N],
-) -> impl TypedValueParser<Value = T> {
-    let find = move |given: String| {
-        names.iter().position(|it| it.eq_ignore_ascii_case(&given)).map(|at| values[at])
-    };
-    PossibleValuesParser::new(names)
-        .try_map(move |given| find(given).ok_or("there is no such name"))
 }
 
 impl Settings {

@@ -15,7 +15,8 @@ use crate::commands::exit;
 use crate::commands::input::Network;
 use crate::commands::scores::{Scores, TOP};
 use crate::data::{Dataset, Split, Unit};
-use crate::formats::export::{Target, some_of};
+use crate::formats::export::Target;
+use crate::formats::wording::some_of;
 use crate::infer::{Forward, Goal, Metrics, Task};
 use crate::model::{Model, Recipe, Stored};
 use crate::report::Console;
@@ -311,9 +312,7 @@ impl Training<'_> {
             seed: self.run.seed,
             ranks: self.ranks.size(),
         };
-        let printed = context.results.json(&context.console, summary);
-        context.finish().and(printed)?;
-        context.results.text(&scores.text(&trained.card, self.args.data.confusion))?;
+        context.conclude(summary, &scores.text(&trained.card, self.args.data.confusion))?;
         if place.main.is_stdout() {
             Ok(())
         } else {

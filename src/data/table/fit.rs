@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use super::numbers::{Number, is_missing};
 use super::{Sheet, category, word};
 use crate::data::{Classes, Listener, spelling};
-use crate::formats::export::some_of;
+use crate::formats::wording::some_of;
 use crate::model::{Feature, Scaled, TableTarget};
 
 /// Without `--target`, a column of one of these names is the target, and else the last is.

@@ -17,7 +17,7 @@ pub use sheet::Sheet;
 
 use super::{Column, Dataset, Listener, Unit};
 use crate::data::spelling;
-use crate::formats::export::some_of;
+use crate::formats::wording::some_of;
 use crate::model::{Feature, Model, Scaled, TableEncoding, TableTarget};
 use crate::runtime::graph::{Dim, ValueInfo};
 use crate::runtime::tensor::Tensor;

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use super::{Sheet, classes, warn_of_unanswered};
 use crate::data::tokens::{Tokenizer, padded};
 use crate::data::{Classes, Column, Dataset, Listener, Unit};
-use crate::formats::export::some_of;
+use crate::formats::wording::some_of;
 use crate::model::{Model, Purpose, TableTarget};
 use crate::runtime::tensor::Tensor;
 

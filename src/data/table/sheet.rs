@@ -10,7 +10,7 @@ use super::numbers::{Mark, Number, is_missing};
 use super::start::{self, commonest, filled};
 use crate::data::spelling;
 use crate::data::text_file::{decode, read_limited};
-use crate::formats::export::some_of;
+use crate::formats::wording::some_of;
 
 /// In the order that settles a tie: a comma may also be inside a number.
 const SEPARATORS: [u8; 4] = [b'\t', b';', b',', b'|'];

@@ -9,7 +9,8 @@ use half::f16;
 
 use super::blocks::{PACKINGS, Q4_0, Q8_0};
 use crate::formats::cursor::Cursor;
-use crate::model::{Code, Encoded, Encoding, Entry, Scaling, Scheme, check_room, write_bytes};
+use crate::model::{Code, Encoded, Encoding, Entry, Scaling, Scheme, write_bytes};
+use crate::runtime::room::ensure_room;
 use crate::runtime::tensor::{DType, Packing, Tensor, element_count, mapping};
 
 pub const BLOCK: usize = 32;
@@ -80,7 +81,7 @@ fn packed(packing: &'static Packing, shape: &[usize], blocks: Bytes) -> Result<E
         })?
     } else {
         Entry::new(DType::F32, shape, move || {
-            check_room(count * size_of::<f32>())?;
+            ensure_room(count * size_of::<f32>())?;
             let values = Tensor::new(&[count], packing.values(&own, 0..count));
             mapping::release(&own);
             Ok(values.bytes().into())

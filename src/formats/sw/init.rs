@@ -5,7 +5,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
-use super::place::suggestion;
+use crate::formats::wording::suggestion;
 use crate::runtime::tensor::{DType, Scalar, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq)]

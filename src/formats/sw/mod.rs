@@ -34,9 +34,10 @@ use place::{At, Warnings};
 pub use training::Overruled;
 use value::Value;
 
-use crate::model::{Card, Model, Recipe, Settings, check_room};
+use crate::model::{Card, Model, Recipe, Settings};
 use crate::runtime::Device;
 use crate::runtime::graph::{Dim, Graph, NamedTensor, ValueInfo};
+use crate::runtime::room::ensure_room;
 
 /// A program that has been read, but not yet given a seed or the shapes of its data.
 pub struct Source {
@@ -131,7 +132,7 @@ impl Source {
         let sizes = parameters
             .values()
             .map(|it| it.dtype.size_bytes() * it.shape.iter().product::<usize>());
-        check_room(sizes.sum()).at(&self.module.start)?;
+        ensure_room(sizes.sum()).map_err(anyhow::Error::from).at(&self.module.start)?;
         let tensors =
             parameters.into_iter().map(|(key, Parameter { dtype, shape, init, role })| {
                 let tensor = init.tensor(dtype, &shape, seed, &key);

@@ -5,9 +5,10 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::place::{At, Place, suggestion};
+use super::place::{At, Place};
 use super::syntax::Name;
 use super::value::{FromValue, Value};
+use crate::formats::wording::suggestion;
 
 #[derive(Clone)]
 pub struct Options {

@@ -101,16 +101,3 @@ impl Warnings {
         self.0.iter().map(|(place, message)| place.headline(message)).collect()
     }
 }
-
-/// The end of a message that offers the candidate most like `word`, or nothing if none is close.
-pub fn suggestion(word: &str, candidates: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let lower = word.to_lowercase();
-    let scored = candidates.into_iter().map(|candidate| {
-        let candidate = candidate.as_ref();
-        (strsim::osa_distance(&lower, &candidate.to_lowercase()), candidate.to_string())
-    });
-    match scored.min() {
-        Some((edits, best)) if edits <= (word.len() + 1) / 3 => format!("; did you mean `{best}`?"),
-        _ => String::new(),
-    }
-}

@@ -8,9 +8,10 @@ use serde_json::Value as Json;
 
 use super::Preferences;
 use super::module::Module;
-use super::place::{At, Warnings, suggestion};
+use super::place::{At, Warnings};
 use super::syntax::{Block, Expression, Field, GraphDefinition, Kind};
 use super::value::{FromValue, Value};
+use crate::formats::wording::suggestion;
 
 /// The graph that is the model.
 pub fn entry(module: &Module) -> Result<&GraphDefinition> {

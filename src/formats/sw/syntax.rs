@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::place::{Place, suggestion};
+use super::place::Place;
 use super::value::Value;
+use crate::formats::wording::suggestion;
 use crate::runtime::tensor::DType;
 
 #[derive(Default)]

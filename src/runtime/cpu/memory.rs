@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
 use memmap2::{MmapMut, MmapRaw};
 
-use super::room::{NoRoom, ensure_room};
+use crate::runtime::room::{NoRoom, ensure_room};
 use crate::runtime::tensor::{Tensor, mapping};
 
 #[derive(Clone, Copy)]
@@ -267,12 +267,8 @@ impl Scratch {
     /// Unwinds with [`NoRoom`] if it cannot, since a part of a kernel has no result to put that in.
     #[cold]
     fn grow(&mut self, lines: usize) {
-        let (more, size_bytes) =
-            (lines - self.0.len(), lines.saturating_mul(size_of::<CacheLine>()));
-        if ensure_room(size_bytes).is_err()
-            || self.0.try_reserve(more).or_else(|_| self.0.try_reserve_exact(more)).is_err()
-        {
-            resume_unwind(Box::new(NoRoom(size_bytes)));
+        if let Err(no_room) = ensure_room(lines.saturating_mul(size_of::<CacheLine>())) {
+            resume_unwind(Box::new(no_room));
         }
         self.0.resize(lines, CacheLine::zeroed());
     }

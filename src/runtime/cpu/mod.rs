@@ -30,7 +30,6 @@ mod pool;
 mod product;
 mod reduce;
 mod repacked;
-mod room;
 mod scan;
 mod softmax;
 mod stack;

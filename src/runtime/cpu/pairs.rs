@@ -9,10 +9,10 @@ use anyhow::Result;
 use super::isa::{Isa, Pairs};
 use super::kernel::Kernel;
 use super::memory::{self, Operands, Span};
-use super::room::ensure_room;
 use super::team::Team;
 use crate::runtime::plan::Step;
 use crate::runtime::program::Primitive;
+use crate::runtime::room::ensure_room;
 use crate::runtime::tensor::{Layout, Tensor};
 
 /// The axis of each factor that a product sums over.

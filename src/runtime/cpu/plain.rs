@@ -4,11 +4,11 @@ use anyhow::Result;
 
 use super::kernel::Kernel;
 use super::memory::Operands;
-use super::room::ensure_room;
 use super::team::Team;
 use crate::runtime::plan::{Operand, Step};
 use crate::runtime::program::{Primitive, Type};
 use crate::runtime::reference;
+use crate::runtime::room::ensure_room;
 use crate::runtime::tensor::{Layout, Scalar, Tensor};
 
 pub struct Plain(Step);

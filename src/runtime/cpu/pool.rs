@@ -8,10 +8,10 @@ use super::isa::Isa;
 use super::kernel::Kernel;
 use super::memory::Operands;
 use super::product::Finish;
-use super::room::ensure_room;
 use super::team::Team;
 use crate::runtime::plan::Step;
 use crate::runtime::program::Window;
+use crate::runtime::room::ensure_room;
 use crate::runtime::tensor::DType;
 
 /// So many at a time stay in the L1 cache for all their channels.

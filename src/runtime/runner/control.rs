@@ -7,6 +7,7 @@ use crate::runtime::Session;
 use crate::runtime::graph::{Dim, Node, Subgraph};
 use crate::runtime::lower::{Attributes, resolve_axis};
 use crate::runtime::program::Type;
+use crate::runtime::room::ensure_room;
 use crate::runtime::tensor::{DType, Scalar, Tensor, element_count};
 
 /// Of all the loops and scans in one run together, since they may nest.
@@ -103,11 +104,9 @@ fn stack(parts: &[Tensor], axis: i64, body: &Subgraph, index: usize) -> Result<T
         "{:?} changes its shape from pass to pass",
         body.outputs[index]
     );
-    let (shape, mut bytes) = ([&[parts.len()], &of.shape[..]].concat(), Vec::new());
-    bytes
-        .try_reserve_exact(element_count(&shape)? * of.dtype.size_bytes())
-        .with_context(|| format!("there is no memory for an output of {shape:?}"))?;
-    parts.iter().for_each(|it| bytes.extend_from_slice(&it.bytes()));
+    let shape = [&[parts.len()], &of.shape[..]].concat();
+    ensure_room(element_count(&shape)? * of.dtype.size_bytes())?;
+    let bytes = parts.iter().map(Tensor::bytes).collect::<Vec<_>>().concat();
     let stacked = Tensor::from_bytes(of.dtype, &shape, bytes.into())?;
     let mut order: Vec<usize> = (1..=of.shape.len()).collect();
     order.insert(resolve_axis(axis, of.shape.len() + 1)?, 0);

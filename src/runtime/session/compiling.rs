@@ -8,6 +8,7 @@ use crate::runtime::folding;
 use crate::runtime::link::Transfer;
 use crate::runtime::plan::{self, Buffer, Operand, Plan};
 use crate::runtime::program::{Op, Primitive, Program, Type};
+use crate::runtime::room::ensure_room;
 use crate::runtime::tensor::DType;
 
 impl Session {
@@ -113,7 +114,10 @@ impl Session {
             Some((memory, size_bytes)) if size_bytes >= least_bytes => return Ok(memory),
             old => least_bytes.max(old.map_or(0, |(_, size_bytes)| 2 * size_bytes)),
         };
-        let is_spare = self.backend.free_bytes().is_none_or(|free| size_bytes < free / 2);
+        let is_spare = match self.backend.free_bytes() {
+            Some(free) => size_bytes < free / 2,
+            None => ensure_room(size_bytes).is_ok(),
+        };
         let size_bytes = if is_spare { size_bytes } else { least_bytes };
         Ok(self.arena.insert((self.backend.allocate(size_bytes)?, size_bytes)).0)
     }

@@ -14,9 +14,9 @@ use bytes::{Bytes, BytesMut};
 use queue::Queue;
 
 use super::Device;
-use super::backend::{Address, Backend, Memory, Peaks, Routine};
+use super::backend::{Address, Backend, Link, Memory, Peaks, Routine};
 use super::cuda::Listing;
-use super::link::{Link, Peers, Transfer};
+use super::link::{Peers, Transfer};
 use super::program::Type;
 use super::tensor::{DType, Tensor};
 

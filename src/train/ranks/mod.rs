@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-use crate::runtime::link::Link;
+use crate::runtime::backend::Link;
 
 /// Where Open MPI, MPICH and Slurm say how many processes they have started.
 const SIZE_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];

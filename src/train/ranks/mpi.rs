@@ -13,7 +13,7 @@ use mpi::topology::SimpleCommunicator;
 use mpi::traits::{AsRaw, Communicator, CommunicatorCollectives, Equivalence, Root, Source};
 
 use super::Ranks;
-use crate::runtime::link::Link;
+use crate::runtime::backend::Link;
 
 /// The least that every MPI allows. Messages with one tag arrive in order.
 const TAGS: usize = 32768;

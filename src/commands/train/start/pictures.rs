@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 
 use super::{Probe, Start, Wanted};
-use crate::commands::infer::as_flags;
 use crate::commands::input::Network;
+use crate::commands::preprocessing::as_flags;
 use crate::data::{Pictures, Unit};
-use crate::formats::export::some_of;
+use crate::formats::wording::some_of;
 use crate::infer::{input_shape, vision};
 use crate::model::{Card, Fit, ImagePreprocessing, Model};
 use crate::runtime::program::Type;

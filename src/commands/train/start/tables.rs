@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{Probe, Start, Wanted};
 use crate::data::table::{self, Sheet, Wishes};
 use crate::data::{Split, Unit};
-use crate::formats::export::some_of;
+use crate::formats::wording::some_of;
 use crate::model::{Feature, Loss, Model, Scaled, TableEncoding, TableTarget};
 use crate::runtime::graph::Dim;
 use crate::runtime::tensor::Tensor;

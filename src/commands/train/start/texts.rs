@@ -8,7 +8,7 @@ use crate::commands::exit::usage;
 use crate::data::table::{Sheet, sentences};
 use crate::data::{Unit, text};
 use crate::formats::card::MAX_CONTEXT;
-use crate::formats::export::some_of;
+use crate::formats::wording::some_of;
 use crate::infer::fixed_batch;
 use crate::model::{Model, Purpose, TextWindow};
 use crate::runtime::lower::infer_types;

@@ -7,9 +7,10 @@ use super::{Compiler, Frame};
 use crate::formats::sw::limits::{MAX_NAME_BYTES, MAX_ROUNDS};
 use crate::formats::sw::module::Module;
 use crate::formats::sw::operations::{self, Arguments, Operation, Site};
-use crate::formats::sw::place::{At, repeated, suggestion};
+use crate::formats::sw::place::{At, repeated};
 use crate::formats::sw::syntax::{Call, Expression, GraphDefinition, Name};
 use crate::formats::sw::value::Value;
+use crate::formats::wording::suggestion;
 
 enum Callee<'a> {
     Operation(Operation),

@@ -5,9 +5,10 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{Compiler, Frame};
 use crate::formats::sw::limits::MAX_DEPTH;
 use crate::formats::sw::operations::check_limits;
-use crate::formats::sw::place::{At, suggestion};
+use crate::formats::sw::place::At;
 use crate::formats::sw::syntax::{Expression, Kind, Link, Statement};
 use crate::formats::sw::value::{Operand, Value};
+use crate::formats::wording::suggestion;
 use crate::runtime::tensor::DType;
 
 /// What is known of a condition on constants and dimensions.

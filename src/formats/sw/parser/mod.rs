@@ -10,8 +10,9 @@ use anyhow::{Error, Result};
 
 use super::lexer::{Token, tokens};
 use super::limits::MAX_NESTING;
-use super::place::{File, Place, Warnings, suggestion};
+use super::place::{File, Place, Warnings};
 use super::syntax::{Field, Name, Syntax};
+use crate::formats::wording::suggestion;
 use crate::runtime::tensor::DType;
 
 const RESERVED: &[&str] = &["_", "Tensor", "true", "false", "null", "complex64", "complex128"];
