@@ -12,7 +12,6 @@ pub mod lower;
 pub mod plan;
 pub mod program;
 pub mod random;
-pub mod reference;
 pub mod room;
 mod runner;
 mod session;

@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 pub use cases::cases;
 
 use crate::runtime::Session;
+use crate::runtime::program::reference::{Store, interpret};
 use crate::runtime::program::{Program, Type};
-use crate::runtime::reference::{Store, interpret};
 use crate::runtime::tensor::Tensor;
 
 pub struct Case {

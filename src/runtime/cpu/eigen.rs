@@ -10,7 +10,7 @@ use super::isa::Isa;
 use super::kernel::Kernel;
 use super::memory::Operands;
 use super::team::Team;
-use crate::runtime::reference::eigen::{MAX_SWEEPS, in_order, is_diagonal, rotation};
+use crate::runtime::program::reference::eigen::{MAX_SWEEPS, in_order, is_diagonal, rotation};
 
 pub struct Eigen<I> {
     pub isa: I,

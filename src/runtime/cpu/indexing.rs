@@ -11,8 +11,8 @@ use super::kernel::Kernel;
 use super::memory::Operands;
 use super::team::Team;
 use crate::runtime::plan::Operand;
+use crate::runtime::program::reference::place_of;
 use crate::runtime::program::{Function, Taps};
-use crate::runtime::reference::place_of;
 use crate::runtime::tensor::{Coded, DType, Layout, Tensor};
 
 /// For any element type.

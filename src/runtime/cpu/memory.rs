@@ -21,6 +21,8 @@ unsafe impl Zeroable for CacheLine {}
 // SAFETY: likewise.
 unsafe impl Pod for CacheLine {}
 
+/// Set by `.ci/sanitize`. A sanitizer knows the ends only of what the allocator gave out.
+pub const IS_SANITIZED: bool = option_env!("SHREW_SANITIZED").is_some();
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 const MAPPING_BYTES: usize = 32 * HUGE_PAGE_BYTES;
 
@@ -42,7 +44,7 @@ pub struct Heap {
 
 /// Part of a mapping, which goes when all its blocks have.
 pub struct Block {
-    mapping: Arc<MmapRaw>,
+    mapping: Arc<dyn Send + Sync>,
     span: Span,
 }
 
@@ -74,6 +76,12 @@ impl Heap {
     pub fn allocate(&mut self, size_bytes: usize) -> Result<Block> {
         ensure_room(size_bytes)?;
         let taken = size_bytes.next_multiple_of(size_of::<CacheLine>());
+        if IS_SANITIZED {
+            ensure_room(taken)?;
+            let mut lines = vec![CacheLine::zeroed(); taken / size_of::<CacheLine>()];
+            let span = Span::over_mut(bytemuck::cast_slice_mut(&mut lines));
+            return Ok(Block { mapping: Arc::new(lines), span });
+        }
         if taken > MAPPING_BYTES / 4 {
             return map(taken, self.pages);
         }
@@ -280,4 +288,17 @@ pub fn within_memory<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         Ok(no_room) => Err((*no_room).into()),
         Err(panic) => resume_unwind(panic),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = ".ci/sanitize runs it, to show that a stray access is caught"]
+    fn a_read_past_a_block() {
+        let block = Heap::new(Pages::Small).allocate(64).unwrap();
+        // SAFETY: without a sanitizer, the byte is within the heap's mapping. With one, it is caught.
+        assert_eq!(unsafe { block.span().start.add(64).read_volatile() }, 0);
+    }
 }

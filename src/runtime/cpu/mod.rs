@@ -40,6 +40,8 @@ use anyhow::{Result, bail};
 use backend::Cpu;
 use fearless_simd::Level;
 use isa::Portable;
+#[cfg(test)]
+pub use memory::IS_SANITIZED;
 
 use super::backend::Backend;
 

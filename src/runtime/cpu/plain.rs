@@ -6,8 +6,8 @@ use super::kernel::Kernel;
 use super::memory::Operands;
 use super::team::Team;
 use crate::runtime::plan::{Operand, Step};
+use crate::runtime::program::reference;
 use crate::runtime::program::{Primitive, Type};
-use crate::runtime::reference;
 use crate::runtime::room::ensure_room;
 use crate::runtime::tensor::{Layout, Scalar, Tensor};
 

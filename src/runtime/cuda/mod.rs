@@ -28,7 +28,7 @@ use script::{Argument, Command, Constant, Form, Launch, Place, Region, Script};
 
 use super::backend::{Address, Backend, DeviceSums, Link, Memory, Peaks, Piece, Routine, Routines};
 use super::plan::Plan;
-use super::reference::place_of;
+use super::program::reference::place_of;
 use super::tensor::{DType, Identity};
 
 pub const NO_DRIVER: &str = "NVIDIA's driver (libcuda.so.1) cannot be found; if this machine has an NVIDIA GPU, install the driver";

@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 
 use super::known::Known;
 use super::limits::{MAX_INSTRUCTIONS, table_length};
+use super::reference;
 use super::{Instruction, Op, Primitive, Program, Type, Value, View};
-use crate::runtime::reference;
 use crate::runtime::tensor::{DType, Scalar, Tensor, element_count};
 
 /// Folding runs on the slow reference and keeps its results in the program, so it stops here.

@@ -6,8 +6,8 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::{Result, ensure};
 
 use super::limits::MAX_WORKED_OUT;
+use super::reference;
 use super::{Builder, Instruction, Op, Type, Value, View};
-use crate::runtime::reference;
 use crate::runtime::tensor::Tensor;
 
 #[derive(Default)]

@@ -13,6 +13,7 @@ mod integer;
 mod known;
 pub mod limits;
 mod primitive;
+pub mod reference;
 pub mod stages;
 mod structure;
 

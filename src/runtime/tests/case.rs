@@ -3,11 +3,12 @@
 use anyhow::Result;
 
 use crate::runtime::backend::Backend;
+use crate::runtime::program::reference;
 use crate::runtime::program::{Builder, Program, Type, Value};
 use crate::runtime::tensor::{DType, Scalar, Tensor};
-use crate::runtime::{Session, autodiff, cpu, device_under_test, random, reference};
+use crate::runtime::{Session, autodiff, cpu, device_under_test, random};
 
-pub use crate::runtime::reference::Store;
+pub use crate::runtime::program::reference::Store;
 
 pub fn interpret(program: &Program, inputs: &[Tensor], store: &mut Store) -> Vec<Tensor> {
     reference::interpret(program, inputs, store).unwrap()
@@ -25,7 +26,7 @@ pub fn sessions() -> impl Iterator<Item = (String, Session)> {
     all.into_iter().map(|(backend, threads): (Box<dyn Backend>, _)| {
         let (name, mut session) =
             (format!("{} on {threads} thread(s)", backend.hardware()), Session::on(backend));
-        session.isolates_buffers = device_under_test().is_some();
+        session.isolates_buffers = cpu::IS_SANITIZED || device_under_test().is_some();
         (name, session)
     })
 }

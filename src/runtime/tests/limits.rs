@@ -58,6 +58,13 @@ fn body(inputs: &[&str], outputs: &[&str], nodes: Vec<Node>) -> Attribute {
 }
 
 #[test]
+fn a_resize_is_refused_before_any_table_is_built() {
+    let (none, sizes) = (zeros(&[0]), ints(&[1 << 27, 1 << 27]));
+    let whole = "[134217728, 134217728]";
+    assert_refused("Resize", &[], &[1, 1], &[none.clone(), none, sizes], whole);
+}
+
+#[test]
 fn sizes_that_would_overflow_are_refused() {
     let (largest, reason) = (|name| [(name, Int(LARGEST_SIZE))], "elements allowed");
     assert_refused("Shape", &[], &[HUGE, HUGE], &[], reason);

@@ -7,8 +7,8 @@ use fearless_simd::prelude::*;
 
 use crate::runtime::cpu::isa::{Isa, round_to_bf16};
 use crate::runtime::cpu::math;
+use crate::runtime::program::reference;
 use crate::runtime::program::{Function, Special};
-use crate::runtime::reference;
 use crate::runtime::tensor::{DType, Scalar};
 
 pub const MAX_SLOTS: usize = 256;

@@ -10,8 +10,8 @@ use crate::runtime::cpu::kernel::Kernel;
 use crate::runtime::cpu::memory::Operands;
 use crate::runtime::cpu::team::{Team, share};
 use crate::runtime::plan::Step;
+use crate::runtime::program::reference::apply;
 use crate::runtime::program::{Argument, Expression, Function};
-use crate::runtime::reference::apply;
 use crate::runtime::tensor::{DType, Element, Layout, Scalar, with_element};
 
 const CHUNK: usize = 256;

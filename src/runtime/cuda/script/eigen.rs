@@ -2,7 +2,7 @@
 
 use super::launch::{Call, File};
 use super::{Command, Script, View};
-use crate::runtime::reference::eigen::MAX_SWEEPS;
+use crate::runtime::program::reference::eigen::MAX_SWEEPS;
 use crate::runtime::tensor::DType;
 
 impl Script {

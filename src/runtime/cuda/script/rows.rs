@@ -2,8 +2,8 @@
 
 use super::launch::{Call, File, THREADS, WARP};
 use super::{Script, View};
+use crate::runtime::program::reference::identity;
 use crate::runtime::program::{Function, Normalize, Reducer, Scale};
-use crate::runtime::reference::identity;
 use crate::runtime::tensor::Scalar;
 
 /// Enough to keep the largest GPUs busy. A reduction with fewer is cut into parts.

@@ -2,6 +2,7 @@
 
 use super::prelude::*;
 use super::shapes::axes_or_all;
+use crate::runtime::tensor::element_count;
 
 pub const RULES: Rules = &[("Resize", resize), ("Upsample", resize)];
 
@@ -57,9 +58,15 @@ fn resize(site: &mut Site) -> Result<Value> {
     // Shrinking first leaves less to do. Of equal growth the inner axis goes first, since it has
     // the shorter runs.
     stretches.sort_by(|a, b| a.scale.total_cmp(&b.scale).then(b.axis.cmp(&a.axis)));
+    // All are checked first, so that no table is built for an output that is then refused.
+    let mut shape = site.shape(x);
     for stretch @ &Stretch { axis, from, to, .. } in &stretches {
         ensure!(from > 0, "cannot resize an axis from 0 to {to}");
         table_length(&[to, method.most_taps(stretch)])?;
+        shape[axis] = to;
+    }
+    element_count(&shape)?;
+    for stretch @ &Stretch { axis, from, to, .. } in &stretches {
         let sources: Vec<f64> = (0..to).map(|place| method.source(stretch, place as f64)).collect();
         ensure!(
             method.mode == "nearest" || !sources.iter().any(|it| it.is_nan()),

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use super::prelude::*;
-use crate::runtime::reference::compare;
+use crate::runtime::program::reference::compare;
 use crate::runtime::tensor::{Layout, Scalar};
 
 pub const RULES: Rules = &[

@@ -19,9 +19,9 @@ pub use program::{Store, interpret};
 pub use rows::compare;
 pub use scalar::{apply, identity, special};
 
-use super::program::{Argument, Expression, Primitive, Reducer, Type};
-use super::random;
-use super::tensor::{Layout, Scalar, Tensor};
+use super::{Argument, Expression, Primitive, Reducer, Type};
+use crate::runtime::random;
+use crate::runtime::tensor::{Layout, Scalar, Tensor};
 
 /// The results of `primitive`, which are of `types`.
 pub fn compute(primitive: &Primitive, inputs: &[Tensor], types: &[Type]) -> Result<Vec<Tensor>> {
