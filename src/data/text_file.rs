@@ -38,7 +38,7 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
     ensure!(
         !malformed && !text.contains('\0'),
-        "it is not valid {} text; save it as UTF-8",
+        "it is not valid {} text; save it as UTF-8 (in Excel, as \"CSV UTF-8\")",
         encoding.name()
     );
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))

@@ -8,9 +8,11 @@ const MAX_NAMED: usize = 3;
 
 /// `"a", "b", "c" and 4 more`.
 pub fn some_of(names: &[impl AsRef<str>]) -> String {
-    let named = Vec::from_iter(names.iter().take(MAX_NAMED).map(|it| format!("{:?}", it.as_ref())))
-        .join(", ");
-    match names.len().saturating_sub(MAX_NAMED) {
+    // The last name takes little more room than `and 1 more`.
+    let count = if names.len() == MAX_NAMED + 1 { names.len() } else { MAX_NAMED };
+    let named =
+        Vec::from_iter(names.iter().take(count).map(|it| format!("{:?}", it.as_ref()))).join(", ");
+    match names.len().saturating_sub(count) {
         0 => named,
         rest => format!("{named} and {rest} more"),
     }

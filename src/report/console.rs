@@ -2,9 +2,9 @@
 
 use std::io::{self, Write};
 
-use console::{StyledObject, style};
+use console::{StyledObject, Term, style};
 
-use super::text::printable;
+use super::text::{printable, wrapped};
 
 pub struct Console {
     is_quiet: bool,
@@ -49,10 +49,16 @@ pub fn error(error: &anyhow::Error) {
     say(style("error: ").red().bold(), &format!("{error:#}"));
 }
 
+/// That of standard error, if it is a terminal.
+pub fn terminal_width() -> Option<usize> {
+    Term::stderr().size_checked().map(|(_, columns)| columns.into())
+}
+
 fn say(kind: StyledObject<&str>, message: &str) {
     let lines: Vec<String> = message.lines().map(printable).collect();
     // Later lines are indented, so that a line break in a name cannot start a message of its own.
-    let text = lines.join("\n  ");
+    let text = format!("{}{}", kind.for_stderr(), lines.join("\n  "));
+    let text = terminal_width().map(|width| wrapped(&text, width)).unwrap_or(text);
     // There is nowhere left to report a failure to write here.
-    let _ = writeln!(io::stderr(), "{}{text}", kind.for_stderr());
+    let _ = writeln!(io::stderr(), "{text}");
 }

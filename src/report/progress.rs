@@ -2,57 +2,80 @@
 
 use std::fmt::Write;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
+use indicatif::{
+    HumanDuration, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressState, ProgressStyle,
+};
 
 use super::Console;
 use super::text::{grouped, printable};
 
+const PATIENCE: Duration = Duration::from_secs(2);
+const SAMPLE_RATE: &str = "{msg}{speed}  ";
 const BYTE_RATE: &str = "{decimal_bytes_per_sec:>12}  ";
 
 /// `middle` is a template for what stands between the share that is done and the time that is left.
 fn bar(is_shown: bool, length: u64, middle: &str) -> ProgressBar {
-    let template = ["{prefix} {wide_bar:.cyan/dim} {percent:>3}%  ", middle, "{eta} left"].concat();
+    let template = ["{prefix} {wide_bar:.cyan/dim} {percent:>3}%  ", middle, "{left}"].concat();
     let speed = |state: &ProgressState, out: &mut dyn Write| {
         let _ = write!(out, "{:>9} samples/s", grouped(state.per_sec() as usize));
     };
+    let left = |state: &ProgressState, out: &mut dyn Write| {
+        if state.pos() > 0 {
+            let _ = write!(out, "{:#} left", HumanDuration(state.eta()));
+        }
+    };
     let style = ProgressStyle::with_template(&template).expect("the template is valid");
     let bar = if is_shown { ProgressBar::new(length) } else { ProgressBar::hidden() };
-    bar.with_style(style.with_key("speed", speed).progress_chars("━╸─"))
+    bar.with_style(style.with_key("speed", speed).with_key("left", left).progress_chars("━╸─"))
         .with_finish(ProgressFinish::AndClear)
 }
 
 /// Clears itself when dropped.
-pub struct Progress(ProgressBar);
+pub struct Progress {
+    bar: ProgressBar,
+    is_waiting: AtomicBool,
+}
 
 impl Progress {
     pub fn new(console: &Console, samples: u64) -> Self {
-        Self(bar(!console.is_quiet(), samples, "{msg}{speed}  "))
+        Self { bar: bar(!console.is_quiet(), samples, SAMPLE_RATE), is_waiting: false.into() }
+    }
+
+    /// For answers that are printed as they come. It shows only once the work has proved long, since
+    /// a program that they are piped to would print across it.
+    pub fn of_answers(console: &Console, samples: u64) -> Self {
+        Self { bar: bar(false, samples, SAMPLE_RATE), is_waiting: (!console.is_quiet()).into() }
     }
 
     /// For work that is not counted in samples.
     pub fn of_stage(console: &Console, title: &str, steps: u64) -> Self {
-        Self(bar(!console.is_quiet(), steps, "").with_prefix(printable(title)))
+        let bar = bar(!console.is_quiet(), steps, "").with_prefix(printable(title));
+        Self { bar, is_waiting: false.into() }
     }
 
     /// Sets the text before the bar.
     pub fn title(&self, title: String) {
-        self.0.set_prefix(title);
+        self.bar.set_prefix(title);
     }
 
     /// Sets the text after the bar.
     pub fn status(&self, status: String) {
-        self.0.set_message(status);
+        self.bar.set_message(status);
     }
 
     pub fn advance(&self, samples: usize) {
-        self.0.inc(samples as u64);
+        if self.bar.elapsed() > PATIENCE && self.is_waiting.swap(false, Ordering::Relaxed) {
+            self.bar.set_draw_target(ProgressDrawTarget::stderr());
+        }
+        self.bar.inc(samples as u64);
     }
 
     /// Takes the bar off the screen while `print` runs.
     pub fn aside<T>(&self, print: impl FnOnce() -> T) -> T {
-        self.0.suspend(print)
+        self.bar.suspend(print)
     }
 }
 

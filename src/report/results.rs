@@ -3,10 +3,11 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result};
+use console::Term;
 use serde::Serialize;
 
 use super::Console;
-use super::text::printable_json;
+use super::text::{printable_json, wrapped};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
@@ -51,12 +52,16 @@ impl Results {
 
     /// The columns of the terminal that the results go to, if they go to one.
     pub fn width(&self) -> Option<usize> {
-        self.is_terminal().then(|| console::Term::stdout().size().1.into())
+        let stream = if self.stream == Stream::Stdout { Term::stdout() } else { Term::stderr() };
+        self.is_terminal().then(|| stream.size().1.into())
     }
 
     /// Users' text in `line` must have been made [printable](super::text::printable).
     pub fn text(&self, line: &str) -> Result<()> {
-        if self.form == Form::Text { self.print(line) } else { Ok(()) }
+        if self.form != Form::Text {
+            return Ok(());
+        }
+        self.print(&self.width().map_or(line.into(), |width| wrapped(line, width)))
     }
 
     /// The same, of a text that goes on.
@@ -71,6 +76,9 @@ impl Results {
     pub fn json(&mut self, console: &Console, body: impl Serialize) -> Result<()> {
         let Self { device, threads, .. } = self;
         let document = Document { body, device, threads: *threads, warnings: console.warnings() };
+        if self.form != Form::Json && self.transcript.is_none() {
+            return Ok(());
+        }
         let line = printable_json(&serde_json::to_string(&document)?);
         if let Some(transcript) = &mut self.transcript {
             writeln!(transcript, "{line}")?;

@@ -1,5 +1,8 @@
 //! Names and numbers, as they are shown to people.
 
+use textwrap::Options;
+use textwrap::WordSplitter::NoHyphenation;
+
 /// Escapes what a terminal would act on, or what would break a line or a column.
 pub fn printable(text: &str) -> String {
     escaped(text, |it| it.escape_default().to_string())
@@ -19,6 +22,17 @@ fn escaped(text: &str, escape: fn(char) -> String) -> String {
         }
         shown
     })
+}
+
+/// Breaks each line that is wider than `width` between words, and keeps its indent.
+pub fn wrapped(text: &str, width: usize) -> String {
+    let lines = text.split('\n').map(|line| {
+        let indent = " ".repeat((line.len() - line.trim_start().len()).clamp(2, width / 2 + 2));
+        // A name or a flag that is broken can no longer be copied.
+        let options = Options::new(width).break_words(false).word_splitter(NoHyphenation);
+        textwrap::fill(line, options.subsequent_indent(&indent))
+    });
+    Vec::from_iter(lines).join("\n")
 }
 
 /// With a comma between thousands.
@@ -43,6 +57,12 @@ pub fn loss(value: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn lines_break_between_words_and_never_within_one() {
+        let text = "    give --min-agreement\n\nor less than that";
+        assert_eq!(wrapped(text, 12), "    give\n    --min-agreement\n\nor less than\n  that");
+    }
 
     #[test]
     fn only_control_characters_are_escaped() {

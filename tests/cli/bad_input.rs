@@ -26,7 +26,7 @@ fn wrong_flags() {
         ("--device gpu", 2, "cuda:N"),
         ("-o net.pt", 2, "name a .safetensors"),
         ("--device cuda:99", 1, "cannot use cuda:99"),
-        ("--validation 0.9999", 1, "none of the 1000"),
+        ("--validation 0.9999", 1, "leaves no sample"),
         ("-o nowhere/net.safetensors", 1, "no folder nowhere"),
         ("-o data", 1, "names a folder"),
     ] {

@@ -70,11 +70,11 @@ fn users_files() -> Sandbox {
         [constant("w", weights), node("seen = Mul x mask", &[]), node("y = MatMul seen w", &[])];
     let inputs = ["x", "mask"].map(|name| floats(name, "batch 32"));
     let model = onnx(&inputs, &nodes, &[floats("y", "batch 8")]);
-    ["model.onnx", "other.onnx", "net.onnx"].iter().for_each(|name| it.write(name, &model));
+    ["model.onnx", "other.onnx"].iter().for_each(|name| it.write(name, &model));
     it.write("x.npy", npy("(1, 32)", &[1.0; 32]));
     // A TensorProto of f32 [1, 32], with raw data.
     it.write("mask.pb", [&b"\x08\x01\x08\x20\x10\x01\x4a\x80\x01"[..], &[0; 128]].concat());
-    let samples = [("x", 32), ("mask", 32), ("target", 8)].map(|(name, width)| {
+    let samples = [("x", 32), ("target", 8)].map(|(name, width)| {
         (name, TensorView::new(Dtype::F32, vec![20, width], &[60; 2560][..80 * width]).unwrap())
     });
     it.write("samples", safetensors::serialize(samples, None).unwrap());
@@ -87,6 +87,7 @@ fn users_files() -> Sandbox {
         "train --dataset iris.csv",
         "train --dataset flowers.csv",
         "convert samples samples.npz",
+        "train --dataset samples.npz --epochs 1 -o net.onnx",
         "train net.sw --dataset mnist --data-dir letters -o letters.safetensors",
         "convert letters.safetensors net.shrew",
         "convert model.pt model.safetensors",

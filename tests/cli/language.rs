@@ -104,8 +104,10 @@ fn quantizing_gives_one_file_and_gguf_rounds_no_further() {
 
 #[test]
 fn the_manual_s_family_runs_and_its_folder_is_quantized_whole() {
-    let (sandbox, manual) =
-        (Sandbox::with_tiny(&["llama"]), fs::read_to_string(project_file("docs/hub.md")).unwrap());
+    let (sandbox, manual) = (
+        Sandbox::with_tiny(&["llama"]),
+        fs::read_to_string(project_file("docs/extending.md")).unwrap(),
+    );
     let program = manual.split("```text\n").nth(1).unwrap().split("```").next().unwrap();
     sandbox.write("own/model.sw", program);
     sandbox.run("convert llama/model.safetensors own/model.safetensors --only *embed* --rename model.embed_tokens=embed").exits(0);

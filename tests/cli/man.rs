@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use clap::Command;
+use clap::{Arg, Command};
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 use shrew::commands::grammar;
@@ -33,9 +33,9 @@ fn page(command: &Command, name: &str, others: &str) -> String {
     roff.control("SH", ["SYNOPSIS"]);
     verbatim(&mut roff, &command.clone().render_usage().to_string().replacen("Usage:", "", 1));
     roff.control("SH", ["DESCRIPTION"]);
-    for (at, paragraph) in
-        command.get_long_about().unwrap().to_string().split("\n\n").skip(1).enumerate()
-    {
+    // The summary is the description's first sentence.
+    let description = command.get_long_about().unwrap().to_string().replacen("\n\n", " ", 1);
+    for (at, paragraph) in description.split("\n\n").enumerate() {
         if at > 0 {
             roff.control("PP", []);
         }
@@ -49,12 +49,19 @@ fn page(command: &Command, name: &str, others: &str) -> String {
     let head = roff.render();
 
     let mut options = Vec::new();
-    Man::new(command.clone()).render_options_section(&mut options).unwrap();
+    let in_one_paragraph = |arg: Arg| match arg.get_long_help().map(ToString::to_string) {
+        Some(help) => arg.long_help(help.replace("]\n\n", "]. ").replace("\n\n", " ")),
+        None => arg,
+    };
+    Man::new(command.clone().mut_args(in_one_paragraph))
+        .render_options_section(&mut options)
+        .unwrap();
     let options = String::from_utf8(options).unwrap();
     let options = options.split_once(".SH OPTIONS").unwrap().1.replace(".SH ", ".SS ");
 
     let mut roff = Roff::new();
-    roff.control("SH", ["EXAMPLES"]);
+    // They are written to fit 80 columns with this indent.
+    roff.control("SH", ["EXAMPLES"]).control("in", ["2n"]);
     verbatim(
         &mut roff,
         &command.get_after_help().unwrap().to_string().replacen("Examples:", "", 1),

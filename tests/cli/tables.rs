@@ -248,3 +248,16 @@ fn a_handful_of_rows_to_validate_on_gets_a_warning() {
         assert!(!ran.stderr().contains("means little"));
     }
 }
+
+#[test]
+fn many_dates_are_left_out_unless_they_are_asked_for() {
+    let sandbox = Sandbox::new();
+    let rows =
+        (0..200).map(|at| format!("2031-0{}-{},{at}.5,{}\n", 1 + at % 5, 10 + at % 9, at % 2));
+    sandbox.write("t.csv", "day,size,kind\n".to_owned() + &String::from_iter(rows));
+    let width = |flags: &str| {
+        sandbox.run(&format!("train --dataset t.csv --epochs 1 -fo m {flags}")).exits(0);
+        sandbox.run("inspect m --json").json()["inputs"][0]["shape"][1].clone()
+    };
+    assert_eq!([width(""), width("--categorical day")], [1, 1 + 45]);
+}

@@ -1,4 +1,4 @@
-//! A short, seeded run of what `tests/fuzz/run` does for minutes, and the faults that it has found.
+//! A short, seeded run of what `tests/fuzz/run` does for minutes.
 
 mod edits;
 mod targets;

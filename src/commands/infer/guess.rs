@@ -1,5 +1,6 @@
 //! A class that a model gives, with its score.
 
+use console::{Alignment, measure_text_width, pad_str, style};
 use serde::Serialize;
 
 use super::job::Job;
@@ -7,6 +8,8 @@ use crate::infer::Prediction;
 use crate::report::text::{percent, printable};
 
 const JSON_TOP: usize = 5;
+/// A longer label pushes its own row out of line, not every row.
+const MAX_LABEL_COLUMN: usize = 16;
 
 #[derive(Serialize)]
 pub struct Guess {
@@ -21,11 +24,18 @@ impl Guess {
         prediction.top(job.args.top.unwrap_or(JSON_TOP)).into_iter().map(guess).collect()
     }
 
-    pub fn cell(&self, is_for_terminal: bool) -> String {
+    /// `column` is the width of the labels, where they are to be aligned.
+    pub fn cell(&self, column: Option<usize>) -> String {
         let (label, score) = (printable(&self.label), self.score);
-        match is_for_terminal {
-            true => format!("  {} {:>7}", console::style(label).bold(), percent(score.into())),
-            false => format!("\t{label}\t{score:.4}"),
+        match column.map(|width| pad_str(&label, width, Alignment::Left, None)) {
+            Some(label) => format!("  {} {:>7}", style(label).bold(), percent(score.into())),
+            None => format!("\t{label}\t{score:.4}"),
         }
+    }
+
+    /// For [`Self::cell`]: `None` unless the answers go to a terminal.
+    pub fn column(job: &Job) -> Option<usize> {
+        let widths = job.model.card.labels.iter().map(|it| measure_text_width(it));
+        job.context.results.is_terminal().then(|| widths.max().unwrap_or(0).min(MAX_LABEL_COLUMN))
     }
 }

@@ -49,7 +49,7 @@ pub fn run(mut job: Job, entries: Vec<Entry>) -> Result<()> {
     let shown = |entry: &Entry| measure_text_width(&printable(&entry.path.to_string_lossy()));
     let widest = entries.iter().map(shown).filter(|&width| width <= MAX_PATH_COLUMN).max();
     let column = job.context.results.is_terminal().then_some(widest.unwrap_or(0));
-    let progress = Progress::new(&job.context.console, entries.len() as u64);
+    let progress = Progress::of_answers(&job.context.console, entries.len() as u64);
     let threads = job.context.results.threads;
     let (mut batches, vision) = Batches::of_images(job, entries.len())?;
 
@@ -100,7 +100,8 @@ fn answer(
         pad_str(&printable(input), column.unwrap_or(0), Alignment::Left, None).into_owned();
     let outcome = if let Some(prediction) = prediction {
         let top = Guess::best(job, &prediction);
-        line.extend(top.iter().take(job.args.top.unwrap_or(1)).map(|it| it.cell(column.is_some())));
+        let labels = column.and_then(|_| Guess::column(job));
+        line.extend(top.iter().take(job.args.top.unwrap_or(1)).map(|it| it.cell(labels)));
         Outcome::Classes { top }
     } else {
         let outputs = summaries(job.graph, &outputs);

@@ -46,11 +46,11 @@ pub fn run(mut job: Job) -> Result<()> {
             .context(name.clone())?;
     let input = [table::as_input(&values, encoding, &job.graph.inputs).context(job.name.clone())?];
     let (progress, is_whole) =
-        (Progress::new(&job.context.console, sheet.rows() as u64), faults.is_empty());
+        (Progress::of_answers(&job.context.console, sheet.rows() as u64), faults.is_empty());
     let table = job.output.clone().and_then(|it| {
         if let (to, Saved::Table(separator)) = it { Some((to, separator)) } else { None }
     });
-    let (is_terminal, mut answers) = (job.context.results.is_terminal(), Vec::new());
+    let (column, mut answers) = (Guess::column(&job), Vec::new());
     let mut batches = Batches::of_columns(job, &input, sheet.rows());
 
     for rows in Vec::from_iter(0..sheet.rows()).chunks(batches.size) {
@@ -68,7 +68,7 @@ pub fn run(mut job: Job) -> Result<()> {
                 let line = if table.is_some() {
                     String::new()
                 } else {
-                    outcome.line(row + 1, batches.job.args.top.unwrap_or(1), is_terminal)
+                    outcome.line(row + 1, batches.job.args.top.unwrap_or(1), column)
                 };
                 batches.job.report(&line, Answer { input: row + 1, outcome: &outcome })?;
                 answers.extend(table.is_some().then(|| outcome.cells()));
@@ -111,15 +111,15 @@ fn outcome(batches: &mut Batches, encoding: &TableEncoding, outputs: &[Tensor]) 
 }
 
 impl Outcome {
-    fn line(&self, row: usize, top: usize, is_for_terminal: bool) -> String {
+    fn line(&self, row: usize, top: usize, column: Option<usize>) -> String {
         let cells = match self {
             Self::Top(guesses) => {
-                String::from_iter(guesses.iter().take(top).map(|it| it.cell(is_for_terminal)))
+                String::from_iter(guesses.iter().take(top).map(|it| it.cell(column)))
             }
             Self::Values(values) => values.iter().map(|it| format!("\t{it}")).collect(),
             Self::Error(_) => return String::new(),
         };
-        if is_for_terminal { format!("{row:>6}{cells}") } else { format!("{row}{cells}") }
+        if column.is_some() { format!("{row:>6}{cells}") } else { format!("{row}{cells}") }
     }
 
     /// Its class, if it has one, and its numbers.

@@ -82,7 +82,7 @@ pub fn run(job: Job) -> Result<()> {
         Vec::from_iter(flags.text.iter().map(String::as_str).chain(file.trim_end().lines()));
     let widest = texts.iter().take(GROUP).map(|it| measure_text_width(&printable(it))).max();
     let column = job.context.results.is_terminal().then(|| widest.unwrap_or(0).min(TEXT_COLUMN));
-    let progress = Progress::new(&job.context.console, texts.len() as u64);
+    let progress = Progress::of_answers(&job.context.console, texts.len() as u64);
     let mut reader = Reader {
         job,
         language,
@@ -233,7 +233,7 @@ impl Reader<'_> {
             Outcome::Top(top) => top
                 .iter()
                 .take(self.job.args.top.unwrap_or(1))
-                .map(|it| it.cell(column.is_some()))
+                .map(|it| it.cell(column.and_then(|_| Guess::column(&self.job))))
                 .collect(),
             Outcome::Tokens(tags) => {
                 let tags = Vec::from_iter(

@@ -1,10 +1,10 @@
 //! The table of tensors, in which those that differ only in a layer's number share a line.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde_json::Value;
 
-use crate::model::{DYNAMIC, Entry, Stored};
+use crate::model::{DYNAMIC, Entry, Stored, natural_order};
 use crate::report::table::Table;
 use crate::report::text::printable;
 use crate::report::units::bytes;
@@ -103,21 +103,22 @@ pub fn descriptor(entry: &Entry) -> String {
 }
 
 pub fn table(model: &Stored, is_grouped: bool, width: Option<usize>) -> String {
-    let (mut groups, mut places) = (Vec::<(Vec<&str>, [String; 3], usize)>::new(), HashMap::new());
+    // Those of one pattern stand together, whatever their types.
+    let (mut groups, mut patterns) = (BTreeMap::<_, (Vec<&str>, usize)>::new(), HashMap::new());
     for (name, entry) in model.in_order() {
         let (runs, cells) = (runs(name), [entry.stored_type(), shape(entry), placement(entry)]);
         let pattern = Vec::from_iter(
             (0..runs.len()).map(|at| if is_grouped && is_index(&runs, at) { "" } else { runs[at] }),
         );
-        let place = *places.entry((pattern, cells.clone())).or_insert(groups.len());
-        if place == groups.len() {
-            groups.push((Vec::new(), cells, 0));
-        }
-        groups[place].0.push(name);
-        groups[place].2 += entry.file_bytes;
+        let next = patterns.len();
+        let group = groups.entry((*patterns.entry(pattern).or_insert(next), cells)).or_default();
+        group.0.push(name);
+        group.1 += entry.file_bytes;
     }
     let mut table = Table::new(&["tensor", ">count", "type", "shape", "stored", ">size"]);
-    for (names, [dtype, shape, placement], size_bytes) in groups {
+    let mut groups = Vec::from_iter(groups);
+    groups.sort_by_cached_key(|((pattern, _), (names, _))| (*pattern, natural_order(names[0])));
+    for ((_, [dtype, shape, placement]), (names, size_bytes)) in groups {
         let count = if names.len() > 1 { format!("×{}", names.len()) } else { String::new() };
         table.add([joint_name(&names), count, dtype, shape, placement, bytes(size_bytes as u64)]);
     }

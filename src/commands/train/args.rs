@@ -15,6 +15,7 @@ use crate::commands::preprocessing::Preprocessing;
 /// the graph, the weights, the preprocessing and the labels.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
+#[command(override_usage = "shrew train [OPTIONS] [MODEL] --dataset <DATA>")]
 pub struct Args {
     /// A model to fine-tune, a .sw program, or a built-in network: digits, cnn, mlp, resnet,
     /// tabular, lstm or gpt [default: one that suits the data]

@@ -1,11 +1,11 @@
 //! Shows a training run: a bar while it goes, and a row for each epoch.
 
-use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use crate::commands::exit::{self, Exit, is_closed_pipe};
+use crate::report::console::terminal_width;
 use crate::report::text::{grouped, loss, percent};
 use crate::report::units::number;
 use crate::report::{Console, Form, Progress, Results, plot};
@@ -115,11 +115,10 @@ impl Watcher<'_> {
     /// Draws the loss of the run, on a terminal.
     pub fn finish(self) {
         drop(self.progress);
-        if io::stderr().is_terminal() && self.curve.0.len() >= 16 {
-            let width = usize::from(console::Term::stderr().size().1).min(80);
+        if let Some(width) = terminal_width().filter(|_| self.curve.0.len() >= 16) {
             self.console.note(&format!(
                 "\nLoss, from the first step to the last\n{}\n",
-                plot::curve(&self.curve.0, width)
+                plot::curve(&self.curve.0, width.min(80).saturating_sub(2))
             ));
         }
     }

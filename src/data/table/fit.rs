@@ -16,6 +16,8 @@ const TARGET_NAMES: [&str; 3] = ["target", "label", "class"];
 const MAX_NUMBERED_CLASSES: usize = 20;
 const MAX_CLASSES: usize = 10_000;
 const MAX_CATEGORIES: usize = 256;
+/// So few may well be kinds, such as the days on which batches were made.
+const MAX_LEARNT_DATES: usize = 31;
 
 pub struct Wishes<'a> {
     pub targets: &'a [String],
@@ -135,6 +137,7 @@ pub fn features(
             && cells().any(is_missing);
         let feature = match is_numeric(cells()) && !is_tick && !categorical.contains(&column) {
             true if is_row_number(sheet, column) => Err("they only number the rows"),
+            false if are_dates(cells()) && !categorical.contains(&column) => Err("they hold dates"),
             true => Ok(Feature::Number(
                 scale(sheet, column, rows)
                     .map_err(|cause| anyhow!("{cause}, or take the column as --categorical"))?,
@@ -174,6 +177,20 @@ fn is_row_number(sheet: &Sheet, column: usize) -> bool {
     is_named_so
         && sheet.has_header
         && sheet.cells(column).all(|it| word(it).parse::<u64>().is_ok_and(|it| seen.insert(it)))
+}
+
+/// Many different days, as in `2031-12-24` or `24.12.31 18:00`. As categories they would only be
+/// learnt by heart, and later rows have later days.
+fn are_dates<'a>(cells: impl Iterator<Item = &'a str>) -> bool {
+    let is_date = |cell: &str| {
+        let day = cell.split([' ', 'T']).next().unwrap_or_default();
+        let parts = Vec::from_iter(day.split(['-', '/', '.']).map(|it| it.parse::<u16>().ok()));
+        let is_day = |month, day| (1..=12).contains(&month) && (1..=31).contains(&day);
+        matches!(parts[..], [Some(a), Some(b), Some(c)] if is_day(b, c) || is_day(b, a) || is_day(a, b))
+    };
+    let mut days = HashSet::new();
+    cells.filter(|it| !is_missing(it)).map(word).inspect(|&it| _ = days.insert(it)).all(is_date)
+        && days.len() > MAX_LEARNT_DATES
 }
 
 fn scale(sheet: &Sheet, column: usize, rows: &[usize]) -> Result<Scaled> {

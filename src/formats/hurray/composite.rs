@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{Record, sizes, sparse, tensor};
 use crate::model::{Code, Entries, Entry, zeroed};
 use crate::runtime::program::Function;
-use crate::runtime::reference::apply;
+use crate::runtime::program::reference::apply;
 use crate::runtime::tensor::{Layout, Tensor};
 
 const MAX_DEPTH: usize = 8;
