@@ -9,14 +9,16 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::{self, Write};
 use std::process;
 
-use crate::runtime::room::NoRoom;
-
 pub struct Allocator;
 
 fn or_exit(memory: *mut u8, size_bytes: usize) -> *mut u8 {
     if memory.is_null() {
-        // Neither of these allocates.
-        let _ = writeln!(io::stderr(), "error: {}", NoRoom(size_bytes));
+        // None of this allocates.
+        let advice = "allow it more, or try a smaller model or batch";
+        let _ = writeln!(
+            io::stderr(),
+            "error: out of memory, asking for {size_bytes} more bytes; {advice}"
+        );
         process::exit(1);
     }
     memory

@@ -21,13 +21,16 @@ mod sizing;
 mod train;
 mod workload;
 
+use std::env;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 pub use allocator::Allocator;
 use anyhow::Result;
-use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint};
 use clap_complete::Shell;
+
+use crate::report::text::printable;
 
 /// Train and run neural networks, from one binary.
 ///
@@ -99,7 +102,10 @@ pub fn grammar() -> clap::Command {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::from_arg_matches(&grammar().get_matches()).unwrap_or_else(|error| error.exit());
+    let cli = match grammar().try_get_matches().and_then(|it| Cli::from_arg_matches(&it)) {
+        Ok(cli) => cli,
+        Err(error) => return refuse(&error),
+    };
     exit::status(exit::on_signals().and_then(|()| match cli.command {
         Command::Train(args) => train::run(&args),
         Command::Infer(args) => infer::run(&args),
@@ -112,9 +118,25 @@ pub fn main() -> ExitCode {
     }))
 }
 
+/// The parser quotes arguments as they are, and a glob can bring any file's name among them.
+fn refuse(error: &clap::Error) -> ExitCode {
+    let mut arguments = env::args_os().map(|it| it.to_string_lossy().into_owned());
+    if !error.use_stderr() || arguments.all(|it| printable(&it) == it) {
+        error.exit();
+    }
+    exit::status(Err(exit::usage(error.to_string().trim_start_matches("error: "))))
+}
+
 fn print_completions(shell: Shell) -> Result<()> {
     // The generator panics if a write fails, as one to a closed pipe does.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut grammar(), "shrew", &mut script);
+    // Only with this hint does bash go into folders and quote spaces.
+    let hinted =
+        |arg: Arg| match arg.get_value_hint() == ValueHint::AnyPath || arg.get_id() == "tensors" {
+            true => arg.value_hint(ValueHint::FilePath),
+            false => arg,
+        };
+    let mut grammar = grammar().mut_subcommands(|command| command.mut_args(hinted));
+    clap_complete::generate(shell, &mut grammar, "shrew", &mut script);
     Ok(io::stdout().write_all(&script)?)
 }

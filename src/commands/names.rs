@@ -1,8 +1,9 @@
 //! Flags that pick and change the names of tensors.
 
 use std::collections::BTreeSet;
+use std::slice;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use globset::GlobBuilder;
 
 use super::exit::usage;
@@ -47,7 +48,8 @@ impl Renaming {
 }
 
 fn nearest(model: &Stored, name: &str) -> String {
-    match model.entries.keys().min_by_key(|it| strsim::levenshtein(it, name)) {
+    match model.entries.keys().min_by_key(|it| (!it.contains(name), strsim::levenshtein(it, name)))
+    {
         Some(nearest) => {
             format!("the nearest is {nearest:?}, and `shrew inspect --json` lists all")
         }
@@ -82,9 +84,11 @@ pub fn matching(model: &Stored, flag: &str, globs: &[String]) -> Result<BTreeSet
             BTreeSet::from_iter(model.entries.keys().filter(|it| matches(it)).chain(read).cloned());
         if found.is_empty() {
             // An exporter often puts the name of a wrapper in front.
-            let wider = [format!("*{pattern}")];
-            let is_inner = !pattern.starts_with('*') && matching(model, flag, &wider).is_ok();
-            ensure!(!is_inner, "{flag} {given:?} matches no whole name; try {:?}", wider[0]);
+            let wider = [format!("*{pattern}"), format!("*{pattern}*")].into_iter();
+            let mut wider = wider.filter(|_| !pattern.starts_with('*'));
+            if let Some(it) = wider.find(|it| matching(model, flag, slice::from_ref(it)).is_ok()) {
+                bail!("{flag} {given:?} matches no whole name; try {it:?}");
+            }
             bail!("{flag} {given:?} matches no tensor; {}", nearest(model, pattern));
         }
         chosen = if pattern == given { &chosen | &found } else { &chosen - &found };

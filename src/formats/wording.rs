@@ -37,5 +37,9 @@ pub fn suggestion_for_path(path: &Path, others: &[&str]) -> String {
     let beside = fs::read_dir(folder).into_iter().flatten().flatten();
     let names = beside.filter_map(|it| it.file_name().into_string().ok());
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    suggestion(&name, names.chain(others.iter().map(|&it| it.into())))
+    suggestion(&name, names.chain(others.iter().map(|&it| it.into()))).replacen(
+        '`',
+        &format!("`{}", path.with_file_name("").display()),
+        1,
+    )
 }

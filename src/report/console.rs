@@ -55,10 +55,12 @@ pub fn terminal_width() -> Option<usize> {
 }
 
 fn say(kind: StyledObject<&str>, message: &str) {
-    let lines: Vec<String> = message.lines().map(printable).collect();
-    // Later lines are indented, so that a line break in a name cannot start a message of its own.
-    let text = format!("{}{}", kind.for_stderr(), lines.join("\n  "));
-    let text = terminal_width().map(|width| wrapped(&text, width)).unwrap_or(text);
+    let mut lines = message.lines().map(printable);
+    // Only the first is prose: the others may be a plot, or source text with a mark under it.
+    let first = format!("{}{}", kind.for_stderr(), lines.next().unwrap_or_default());
+    let first = wrapped(&first, terminal_width());
+    // They are indented, so that a line break in a name cannot start a message of its own.
+    let text = lines.fold(first, |text, line| format!("{text}\n  {line}"));
     // There is nowhere left to report a failure to write here.
     let _ = writeln!(io::stderr(), "{text}");
 }

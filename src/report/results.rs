@@ -7,7 +7,7 @@ use console::Term;
 use serde::Serialize;
 
 use super::Console;
-use super::text::{printable_json, wrapped};
+use super::text::printable_json;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
@@ -58,10 +58,7 @@ impl Results {
 
     /// Users' text in `line` must have been made [printable](super::text::printable).
     pub fn text(&self, line: &str) -> Result<()> {
-        if self.form != Form::Text {
-            return Ok(());
-        }
-        self.print(&self.width().map_or(line.into(), |width| wrapped(line, width)))
+        if self.form == Form::Text { self.print(line) } else { Ok(()) }
     }
 
     /// The same, of a text that goes on.

@@ -24,8 +24,9 @@ fn escaped(text: &str, escape: fn(char) -> String) -> String {
     })
 }
 
-/// Breaks each line that is wider than `width` between words, and keeps its indent.
-pub fn wrapped(text: &str, width: usize) -> String {
+/// Breaks each line that is wider than a terminal's `width` between words, and keeps its indent.
+pub fn wrapped(text: &str, width: Option<usize>) -> String {
+    let Some(width) = width else { return text.into() };
     let lines = text.split('\n').map(|line| {
         let indent = " ".repeat((line.len() - line.trim_start().len()).clamp(2, width / 2 + 2));
         // A name or a flag that is broken can no longer be copied.
@@ -61,7 +62,10 @@ mod tests {
     #[test]
     fn lines_break_between_words_and_never_within_one() {
         let text = "    give --min-agreement\n\nor less than that";
-        assert_eq!(wrapped(text, 12), "    give\n    --min-agreement\n\nor less than\n  that");
+        assert_eq!(
+            wrapped(text, Some(12)),
+            "    give\n    --min-agreement\n\nor less than\n  that"
+        );
     }
 
     #[test]

@@ -37,6 +37,7 @@ fn what_passes_a_limit_is_refused_under_a_cap() {
     let yes = node("yes = Cast count", &[("to", Attribute::Int(9))]);
     let count = constant("count", Tensor::new(&[], vec![1_i64 << 40]));
     graph("loop.onnx", &[count, yes, node("y = Loop count yes x", &[("body", body)])]);
+    std::fs::File::create(sandbox.path("sparse.npy")).unwrap().set_len(2_000_000_000).unwrap();
     sandbox.write("claim.npy", npy("(1000000000, 10)", &[1.0]));
     sandbox.write("data/train-images-idx3-ubyte", idx(&[u32::MAX, 28, 28], &[0; 784]));
     let program = |body: &str| format!("@graph G(x: Tensor<[N, 4], f32>) {{ {body} }}");
@@ -53,6 +54,7 @@ fn what_passes_a_limit_is_refused_under_a_cap() {
         ("bench vast.onnx", "elements"),
         ("bench axes.onnx", "16"),
         ("bench loop.onnx", "10000000 passes"),
+        ("inspect sparse.npy", "sparse.npy: there is not 2.0 GB of memory"),
         ("inspect claim.npy", "cut short"),
         ("train mlp --dataset mnist --data-dir data", "train-images"),
         ("inspect nested.sw", "64"),

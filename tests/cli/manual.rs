@@ -56,6 +56,7 @@ fn every_shell_learns_every_command() {
             assert!(ran.stdout().contains(word), "{shell} lacks {word}");
         }
     }
+    assert!(sandbox.run("completions bash").stdout().contains("compopt -o filenames"));
     sandbox.run("completions bsh").exits(2).says("'bash'");
 }
 
@@ -72,8 +73,10 @@ fn a_slip_gets_the_nearest_name() {
         ("train --dataset cifar", 1, "did you mean `cifar10`?"),
         ("train --dataset flower.csv", 1, "did you mean `flowers.csv`?"),
         ("train --dataset flowers.csv --target specis", 1, "species"),
+        ("inspect ./flower.csv", 1, "did you mean `./flowers.csv`?"),
         ("train resent --dataset mnist", 1, "did you mean `resnet`?"),
         ("inspect mnist.safetensor", 1, "did you mean `mnist.safetensors`?"),
+        ("inspect mlp --only dden", 1, "try \"*dden*\""),
         ("inspect mlp --only haed.bias", 1, "the nearest is \"head.bias\""),
     ] {
         sandbox.run(arguments).exits(status).says(nearest);

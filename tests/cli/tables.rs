@@ -235,6 +235,7 @@ fn quantizing_needs_no_target() {
             && bare["comparison"]["accuracy_before"].is_null()
     );
     assert_eq!(["calibration", "comparison"].map(|it| &bare[it]["samples"]), [320, 80]);
+    assert!(bare["warnings"].to_string().contains("bare.csv gives no accuracy: it has no column"));
 }
 
 #[test]
@@ -260,4 +261,7 @@ fn many_dates_are_left_out_unless_they_are_asked_for() {
         sandbox.run("inspect m --json").json()["inputs"][0]["shape"][1].clone()
     };
     assert_eq!([width(""), width("--categorical day")], [1, 1 + 45]);
+    let versions = String::from_utf8(sandbox.read("t.csv")).unwrap().replace("2031-0", "1.");
+    sandbox.write("t.csv", versions.replace('-', "."));
+    assert_eq!(width(""), 1 + 45);
 }

@@ -61,6 +61,8 @@ fn control_characters_never_reach_the_terminal() {
             assert!(is_shown || !form.is_empty(), "{arguments} does not show the text: {all}");
         }
     }
+    let slip = sandbox.run(&format!("inspect odd.onnx {TRICK}")).exits(2);
+    assert!(!slip.stderr().contains(['\x1b', '\x07', '\u{9b}', '\u{202e}']), "{:?}", slip.stderr());
     let document = sandbox.run("inspect odd.safetensors --json").json();
     assert_eq!(document["tensors"][0]["name"], TRICK);
 }

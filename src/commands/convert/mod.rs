@@ -24,7 +24,7 @@ use crate::formats::wording::some_of;
 use crate::infer::vision::{Vision, default_preprocessing};
 use crate::model::{Entry, Model, Stored};
 use crate::report::Console;
-use crate::report::text::{counted, printable};
+use crate::report::text::{counted, printable, wrapped};
 use crate::report::units::bytes;
 use crate::runtime::Device;
 use crate::runtime::tensor::DType;
@@ -202,7 +202,7 @@ pub fn run(args: &Args) -> Result<()> {
         &format!(
             "Wrote {place}: {format}, {tensors}, {}{more}{}",
             bytes(size_bytes),
-            instructions.unwrap_or_default()
+            wrapped(&instructions.unwrap_or_default(), context.results.width())
         ),
     )
 }

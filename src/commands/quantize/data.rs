@@ -12,7 +12,7 @@ use crate::commands::flags::count;
 use crate::commands::input;
 use crate::commands::preprocessing::{Preprocessing, as_flags};
 use crate::commands::reading::Reading;
-use crate::data::{BuiltIn, Location, Part, Source, read_text, table};
+use crate::data::{BuiltIn, Listener, Location, Part, Source, read_text, table};
 use crate::formats;
 use crate::infer::Stepwise;
 use crate::infer::vision::default_preprocessing;
@@ -115,9 +115,9 @@ impl DataFlags {
         let mut reading = Reading::new(&mut context.console);
         let source = location.read(part, &mut reading)?;
         if let (Source::Table(sheet), Some(encoding)) = (&source, &card.table)
-            && sheet.answered(&encoding.target).is_err()
+            && let Err(cause) = sheet.answered(&encoding.target)
         {
-            // Only the accuracy needs a target.
+            reading.warn(format!("{name} gives no accuracy: {cause:#}"));
             let rows = table::inputs(sheet, encoding, &model.graph()?.inputs, &mut reading);
             return rows
                 .and_then(|it| Samples::tensors(name.clone(), vec![(String::new(), it)], model))

@@ -11,7 +11,7 @@ use crate::formats::destination::Destination;
 use crate::formats::wording::some_of;
 use crate::quantize::{Data, Likeness, Outcome, Request, Samples, Verdict};
 use crate::report::table::Table;
-use crate::report::text::{counted, percent, printable};
+use crate::report::text::{counted, percent, printable, wrapped};
 use crate::report::units::{bytes, figures, number, time};
 
 const WORST: usize = 5;
@@ -74,7 +74,8 @@ impl<T> Report<'_, T> {
             "tensors": tensors,
             "tied": BTreeMap::from_iter(self.ties.iter().map(|[copy, first]| (copy, first))),
         });
-        let parts = [self.summary(), self.worst(context.results.width()), self.exceptions()];
+        let width = context.results.width();
+        let parts = [self.summary(), self.worst(width), wrapped(&self.exceptions(), width)];
         let text = Vec::from_iter(parts.into_iter().filter(|it| !it.is_empty())).join("\n\n");
         context.conclude(document, &text)
     }

@@ -137,7 +137,9 @@ pub fn features(
             && cells().any(is_missing);
         let feature = match is_numeric(cells()) && !is_tick && !categorical.contains(&column) {
             true if is_row_number(sheet, column) => Err("they only number the rows"),
-            false if are_dates(cells()) && !categorical.contains(&column) => Err("they hold dates"),
+            false if are_dates(cells()) && !categorical.contains(&column) => {
+                Err("they hold dates, which only --categorical keeps")
+            }
             true => Ok(Feature::Number(
                 scale(sheet, column, rows)
                     .map_err(|cause| anyhow!("{cause}, or take the column as --categorical"))?,
@@ -184,9 +186,17 @@ fn is_row_number(sheet: &Sheet, column: usize) -> bool {
 fn are_dates<'a>(cells: impl Iterator<Item = &'a str>) -> bool {
     let is_date = |cell: &str| {
         let day = cell.split([' ', 'T']).next().unwrap_or_default();
-        let parts = Vec::from_iter(day.split(['-', '/', '.']).map(|it| it.parse::<u16>().ok()));
+        let texts = Vec::from_iter(day.split(['-', '/', '.']));
+        // A version such as 1.2.3 has neither a year nor padding.
+        let is_spelt_so = day.contains('/')
+            || texts
+                .iter()
+                .any(|it| it.len() == 4 && (it.starts_with("19") || it.starts_with("20")))
+            || texts.iter().all(|it| it.len() == 2);
+        let parts = Vec::from_iter(texts.iter().map(|it| it.parse::<u16>().ok()));
         let is_day = |month, day| (1..=12).contains(&month) && (1..=31).contains(&day);
-        matches!(parts[..], [Some(a), Some(b), Some(c)] if is_day(b, c) || is_day(b, a) || is_day(a, b))
+        is_spelt_so
+            && matches!(parts[..], [Some(a), Some(b), Some(c)] if is_day(b, c) || is_day(b, a) || is_day(a, b))
     };
     let mut days = HashSet::new();
     cells.filter(|it| !is_missing(it)).map(word).inspect(|&it| _ = days.insert(it)).all(is_date)

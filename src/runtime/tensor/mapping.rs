@@ -8,6 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use bytes::Bytes;
 use memmap2::Mmap;
 
+use crate::runtime::room::NoRoom;
+
 /// By the address at which each starts.
 fn mappings() -> MutexGuard<'static, BTreeMap<usize, Weak<Mmap>>> {
     static MAPPINGS: Mutex<BTreeMap<usize, Weak<Mmap>>> = Mutex::new(BTreeMap::new());
@@ -32,7 +34,12 @@ pub fn map(file: &File) -> io::Result<Bytes> {
     // SAFETY: a mapping is sound while the file's bytes stay as they are. shrew replaces files by
     // renaming and never writes into one; like every program that maps its input, it relies on
     // others not to do so either while it runs.
-    let mapping = Arc::new(unsafe { Mmap::map(file) }?);
+    let mapping = Arc::new(match unsafe { Mmap::map(file) } {
+        Err(cause) if cause.kind() == io::ErrorKind::OutOfMemory => {
+            return Err(io::Error::other(NoRoom(file.metadata()?.len() as usize)));
+        }
+        mapping => mapping?,
+    });
     mappings().insert(mapping.as_ptr().addr(), Arc::downgrade(&mapping));
     Ok(Bytes::from_owner(Shared(mapping)))
 }
