@@ -20,6 +20,12 @@ IMAGES = """@graph Net(x: Tensor<[{batch}, 2, 6, 6], f32>) {{
     node second {{ op: first + tanh({norm}(conv2d(first, b, padding: 1))); }};
     output linear(dropout(gelu(linear(flatten(second), c)), p: 0.2), d);
 }}"""
+# The norm's sum and a step after the exchange both read what tanh gives.
+NORM_AFTER_TANH = """@graph Net(x: Tensor<[N, 1, 28, 28], f32>) {
+    param a: Tensor<[8, 1, 5, 5], f32> { init: "xavier_uniform"; };
+    param b: Tensor<[3, 8], f32> { init: "xavier_uniform"; };
+    output linear(flatten(avgpool2d(batch_norm(tanh(conv2d(x, a))), kernel: 24)), b);
+}"""
 # Its table is read by the first stage and the last.
 TEXT = """@graph Net(x: Tensor<[N, T], i64>) {
     param table: Tensor<[128, 8], f32> { init: "normal(0, 0.3)"; };
@@ -32,7 +38,7 @@ SMALL = SGD.replace("--batch-size 12", "--batch-size 4")
 CASES = {
     "plain": f"plain.sw --dataset d.npz {SGD}",
     "batch norm": f"norm.sw --dataset d.npz {SGD}",
-    "a norm after a function": f"after.sw --dataset d.npz {SGD}",
+    "a norm after a function": f"after.sw --dataset e.npz {SGD}",
     "a fixed batch": f"fixed.sw --dataset d.npz {SGD}",
     "all the rest": f"plain.sw --dataset d.npz {SGD} --accumulate 2 --clip 0.5 --ema 0.5",
     "f16": f"plain.sw --dataset d.npz {SGD} --precision f16",
@@ -48,8 +54,8 @@ def folder(tmp_path, monkeypatch):
     np.savez("d.npz", x=random.standard_normal((40, 2, 6, 6), "f4"), target=np.arange(40) % 3)
     Path("plain.sw").write_text(IMAGES.format(batch="N", norm=""))
     Path("norm.sw").write_text(IMAGES.format(batch="N", norm="batch_norm"))
-    after = IMAGES.replace("relu({norm}(", "{norm}(tanh(")
-    Path("after.sw").write_text(after.format(batch="N", norm="batch_norm"))
+    Path("after.sw").write_text(NORM_AFTER_TANH)
+    np.savez("e.npz", x=random.standard_normal((40, 1, 28, 28), "f4"), target=np.arange(40) % 3)
     Path("fixed.sw").write_text(IMAGES.format(batch=1, norm="").replace("0.2", "0"))
     Path("text.sw").write_text(TEXT)
     Path("t.txt").write_text("the cat sat on the mat. " * 7)

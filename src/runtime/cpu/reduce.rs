@@ -115,7 +115,7 @@ impl<I: Isa> Kernel for Reduce<I> {
 }
 
 /// Whether step `index` reduces the one output of the elementwise step before it, which nothing
-/// else needs. `uses` are those of [`Plan::uses`].
+/// else needs. `uses` are those of the whole plan.
 pub fn follows_its_terms(plan: &Plan, index: usize, uses: &[usize]) -> bool {
     let Some([map, reduce]) = plan.steps[..=index].last_chunk() else { return false };
     matches!((&map.primitive, &reduce.primitive), (Primitive::Map(_), Primitive::Reduce { .. }))
