@@ -31,6 +31,9 @@ fn what_passes_a_limit_is_refused_under_a_cap() {
     for (name, shape) in [("large", &[1 << 30][..]), ("vast", &[1 << 30; 2]), ("axes", &[1; 17])] {
         graph(&format!("{name}.onnx"), &[&[integers("shape", shape)][..], &expand()].concat());
     }
+    let (none, sizes) =
+        (constant("none", Tensor::new::<f32>(&[0], vec![])), integers("to", &[1 << 28]));
+    graph("resize.onnx", &[none, sizes, node("y = Resize x none none to", &[])]);
     let names = |all: &[&str]| all.iter().map(|&it| it.into()).collect();
     let (inputs, outputs) = (names(&["pass", "goes_on", "it"]), names(&["goes_on", "it"]));
     let body = Attribute::Graph(Subgraph { inputs, outputs, ..Subgraph::default() });
@@ -51,6 +54,7 @@ fn what_passes_a_limit_is_refused_under_a_cap() {
     for (arguments, cause) in [
         ("bench relu.onnx --dim N=1000000000", "4.0 GB of memory"),
         ("bench large.onnx", "GB of memory"),
+        ("bench resize.onnx", "(Resize): there is not 1.1 GB of memory"),
         ("bench vast.onnx", "elements"),
         ("bench axes.onnx", "16"),
         ("bench loop.onnx", "10000000 passes"),

@@ -2,9 +2,13 @@
 
 use super::prelude::*;
 use super::shapes::axes_or_all;
+use crate::runtime::room::ensure_room;
 use crate::runtime::tensor::element_count;
 
 pub const RULES: Rules = &[("Resize", resize), ("Upsample", resize)];
+
+/// The tables for a longer one take time to build, so the memory for the output is asked for first.
+const LONG_SIDE: usize = 1 << 20;
 
 struct Method {
     mode: &'static str,
@@ -65,7 +69,10 @@ fn resize(site: &mut Site) -> Result<Value> {
         table_length(&[to, method.most_taps(stretch)])?;
         shape[axis] = to;
     }
-    element_count(&shape)?;
+    let count = element_count(&shape)?;
+    if stretches.iter().any(|it| it.to > LONG_SIDE) {
+        ensure_room(count * size_of::<f32>())?;
+    }
     for stretch @ &Stretch { axis, from, to, .. } in &stretches {
         let sources: Vec<f64> = (0..to).map(|place| method.source(stretch, place as f64)).collect();
         ensure!(
