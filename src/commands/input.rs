@@ -82,8 +82,8 @@ fn find(argument: &Path, purpose: Use, reporting: &Reporting) -> Result<Found> {
     }
     if name.chars().all(char::is_alphanumeric) && !argument.exists() {
         let names = networks::names();
-        let nearest = suggestion_for_path(argument, &Vec::from_iter(names.split(", ")));
-        bail!("{name}: there is no such file, and the built-in networks are {names}{nearest}");
+        let (all, nearest) = (names.join(", "), suggestion_for_path(argument, &names));
+        bail!("{name}: there is no such file, and the built-in networks are {all}{nearest}");
     }
     let on_the_hub = name.trim_start_matches("https://huggingface.co/");
     if let Some((owner, rest)) = on_the_hub.split_once('/')

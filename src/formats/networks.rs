@@ -52,8 +52,8 @@ pub fn find(name: &str) -> Option<Network> {
 }
 
 /// As a list to put in a message.
-pub fn names() -> String {
-    NETWORKS.map(|network| network.name).join(", ")
+pub fn names() -> Vec<&'static str> {
+    NETWORKS.map(|network| network.name).into()
 }
 
 impl Network {

@@ -1,5 +1,6 @@
 //! Phrases that many messages share.
 
+use std::fmt::Display;
 use std::fs;
 use std::path::Path;
 
@@ -20,15 +21,7 @@ pub fn some_of(names: &[impl AsRef<str>]) -> String {
 
 /// The end of a message that offers the candidate most like `word`, or nothing if none is close.
 pub fn suggestion(word: &str, candidates: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let lower = word.to_lowercase();
-    let scored = candidates.into_iter().map(|candidate| {
-        let candidate = candidate.as_ref();
-        (strsim::osa_distance(&lower, &candidate.to_lowercase()), candidate.to_string())
-    });
-    match scored.min() {
-        Some((edits, best)) if edits <= (word.len() + 1) / 3 => format!("; did you mean `{best}`?"),
-        _ => String::new(),
-    }
+    nearest(word, candidates).map(offer).unwrap_or_default()
 }
 
 /// The same for a path that leads nowhere, of the files beside it and of `others`.
@@ -37,9 +30,19 @@ pub fn suggestion_for_path(path: &Path, others: &[&str]) -> String {
     let beside = fs::read_dir(folder).into_iter().flatten().flatten();
     let names = beside.filter_map(|it| it.file_name().into_string().ok());
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    suggestion(&name, names.chain(others.iter().map(|&it| it.into()))).replacen(
-        '`',
-        &format!("`{}", path.with_file_name("").display()),
-        1,
-    )
+    let best = nearest(&name, names.chain(others.iter().map(|&it| it.into())));
+    best.map(|it| offer(path.with_file_name(it).display())).unwrap_or_default()
+}
+
+fn offer(best: impl Display) -> String {
+    format!("; did you mean `{best}`?")
+}
+
+fn nearest(word: &str, candidates: impl IntoIterator<Item = impl AsRef<str>>) -> Option<String> {
+    let lower = word.to_lowercase();
+    let scored = candidates.into_iter().map(|candidate| {
+        let candidate = candidate.as_ref();
+        (strsim::osa_distance(&lower, &candidate.to_lowercase()), candidate.to_string())
+    });
+    scored.min().filter(|(edits, _)| *edits <= (word.len() + 1) / 3).map(|(_, best)| best)
 }

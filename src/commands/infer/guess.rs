@@ -1,6 +1,6 @@
 //! A class that a model gives, with its score.
 
-use console::{Alignment, measure_text_width, pad_str, style};
+use console::{Alignment, pad_str, style};
 use serde::Serialize;
 
 use super::job::Job;
@@ -8,8 +8,6 @@ use crate::infer::Prediction;
 use crate::report::text::{percent, printable};
 
 const JSON_TOP: usize = 5;
-/// A longer label pushes its own row out of line, not every row.
-const MAX_LABEL_COLUMN: usize = 16;
 
 #[derive(Serialize)]
 pub struct Guess {
@@ -31,11 +29,5 @@ impl Guess {
             Some(label) => format!("  {} {:>7}", style(label).bold(), percent(score.into())),
             None => format!("\t{label}\t{score:.4}"),
         }
-    }
-
-    /// For [`Self::cell`]: `None` unless the answers go to a terminal.
-    pub fn column(job: &Job) -> Option<usize> {
-        let widths = job.model.card.labels.iter().map(|it| measure_text_width(it));
-        job.context.results.is_terminal().then(|| widths.max().unwrap_or(0).min(MAX_LABEL_COLUMN))
     }
 }

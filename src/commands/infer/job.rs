@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context as _, Result};
+use console::measure_text_width;
 use serde::Serialize;
 
 use super::args::Args;
@@ -20,6 +21,9 @@ use crate::runtime::Device;
 use crate::runtime::graph::Graph;
 use crate::runtime::tensor::Tensor;
 
+/// A longer label pushes its own row out of line, not every row.
+const MAX_LABEL_COLUMN: usize = 16;
+
 pub struct Job<'a> {
     pub args: &'a Args,
     /// How messages call the model.
@@ -28,6 +32,8 @@ pub struct Job<'a> {
     pub graph: &'a Graph,
     pub context: Context,
     pub output: Option<(Destination, Saved)>,
+    /// The width of the labels, if the answers go to a terminal and so are aligned.
+    pub label_column: Option<usize>,
     engine: Engine<'a>,
     verifier: Option<Engine<'a>>,
     /// The worst so far between the engines, with the index of the output that had it.
@@ -82,7 +88,21 @@ impl<'a> Job<'a> {
         let seed = args.machine.seed.unwrap_or(0);
         let open = |choice| Engine::new(model, choice, seed).context(name.clone());
         let (engine, verifier) = (open(first)?, second.map(open).transpose()?);
-        Ok(Self { args, name, model, graph, context, output, engine, verifier, difference: None })
+        let widths = model.card.labels.iter().map(|it| measure_text_width(it));
+        let label_column =
+            context.results.is_terminal().then(|| widths.max().unwrap_or(0).min(MAX_LABEL_COLUMN));
+        Ok(Self {
+            args,
+            name,
+            model,
+            graph,
+            context,
+            output,
+            label_column,
+            engine,
+            verifier,
+            difference: None,
+        })
     }
 
     pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

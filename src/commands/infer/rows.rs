@@ -50,7 +50,7 @@ pub fn run(mut job: Job) -> Result<()> {
     let table = job.output.clone().and_then(|it| {
         if let (to, Saved::Table(separator)) = it { Some((to, separator)) } else { None }
     });
-    let (column, mut answers) = (Guess::column(&job), Vec::new());
+    let (column, mut answers) = (job.label_column, Vec::new());
     let mut batches = Batches::of_columns(job, &input, sheet.rows());
 
     for rows in Vec::from_iter(0..sheet.rows()).chunks(batches.size) {

@@ -233,7 +233,7 @@ impl Reader<'_> {
             Outcome::Top(top) => top
                 .iter()
                 .take(self.job.args.top.unwrap_or(1))
-                .map(|it| it.cell(column.and_then(|_| Guess::column(&self.job))))
+                .map(|it| it.cell(self.job.label_column))
                 .collect(),
             Outcome::Tokens(tags) => {
                 let tags = Vec::from_iter(

@@ -77,7 +77,6 @@ impl Heap {
         ensure_room(size_bytes)?;
         let taken = size_bytes.next_multiple_of(size_of::<CacheLine>());
         if IS_SANITIZED {
-            ensure_room(taken)?;
             let mut lines = vec![CacheLine::zeroed(); taken / size_of::<CacheLine>()];
             let span = Span::over_mut(bytemuck::cast_slice_mut(&mut lines));
             return Ok(Block { mapping: Arc::new(lines), span });
