@@ -1,5 +1,7 @@
 //! `If`, `Loop` and `Scan`: each pass through a subgraph is a run of its segments.
 
+use std::collections::{HashMap, HashSet};
+
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Runner, Scope, bind};
@@ -12,6 +14,8 @@ use crate::runtime::tensor::{DType, Scalar, Tensor, element_count};
 
 /// Of all the loops and scans in one run together, since they may nest.
 const MAX_PASSES: usize = 10_000_000;
+/// A larger tensor may be a broadcast, which comparing would spell out.
+const MAX_COMPARED: usize = 1 << 24;
 
 /// A node being run.
 struct Control<'a, 'r> {
@@ -63,13 +67,34 @@ fn check_passes(passes: i128) -> Result<()> {
     Ok(())
 }
 
-/// Whether the body of a loop gives its condition back as it came, so that only the count can end it.
-fn keeps_condition(body: &Subgraph) -> bool {
-    let (given, returned) = (body.inputs.get(1), body.outputs.first());
-    let passes_it_on = |it: &Node| {
-        it.op_type == "Identity" && (it.inputs.first(), it.outputs.first()) == (given, returned)
+/// Those inputs of a loop's body that its condition depends on, in this pass or a later one.
+fn deciding_inputs(body: &Subgraph) -> Vec<usize> {
+    let mut sources: HashMap<&str, Vec<&str>> = HashMap::new();
+    for node in &body.nodes {
+        sources.extend(node.outputs.iter().map(|it| (it.as_str(), node.reads())));
+    }
+    // The first input counts the passes, and each of the rest is an output of the pass before.
+    let carried = body.inputs.iter().skip(1).zip(&body.outputs);
+    sources.extend(carried.map(|(input, output)| (input.as_str(), vec![output.as_str()])));
+    let (mut reached, mut pending) =
+        (HashSet::new(), Vec::from_iter(body.outputs.first().map(String::as_str)));
+    while let Some(name) = pending.pop() {
+        if reached.insert(name) {
+            pending.extend(sources.get(name).into_iter().flatten());
+        }
+    }
+    (0..body.inputs.len()).filter(|&it| reached.contains(body.inputs[it].as_str())).collect()
+}
+
+/// Whether a pass has changed nothing that could end its loop. Each list holds the body's inputs.
+fn is_stuck(body: &Subgraph, before: &[Tensor], after: &[Tensor]) -> bool {
+    // By their bits, since NaN is what a search that never settles often holds.
+    let is_same = |(a, b): (&Tensor, &Tensor)| {
+        Type::of(a) == Type::of(b) && a.count() <= MAX_COMPARED && a.bytes() == b.bytes()
     };
-    given == returned || body.nodes.iter().any(passes_it_on)
+    deciding_inputs(body)
+        .into_iter()
+        .all(|it| before.get(it).zip(after.get(it)).is_some_and(is_same))
 }
 
 fn single(tensor: &Tensor) -> Result<Scalar> {
@@ -145,32 +170,36 @@ impl<'a> Control<'a, '_> {
     }
 
     fn repeat(&mut self) -> Result<Vec<Tensor>> {
-        let (body, mut carried) = (self.attributes.graph("body")?, self.required(2)?);
+        let (body, carried) = (self.attributes.graph("body")?, self.required(2)?);
         let [count, condition] = [0, 1].map(|index| self.inputs.get(index).cloned().flatten());
         let count = count.as_ref().map(single).transpose()?.map_or(i128::MAX, Scalar::to_int);
-        let mut goes_on = condition.unwrap_or(Tensor::filled(DType::Bool, &[], 1.0));
+        let goes_on = condition.unwrap_or(Tensor::filled(DType::Bool, &[], 1.0));
         let kept = 1 + carried.len();
         let mut collected =
             vec![
                 Vec::new();
                 body.outputs.len().checked_sub(kept).context("its body gives too few outputs")?
             ];
-        if keeps_condition(body) && single(&goes_on)?.is_true() {
-            check_passes(count)?;
-        }
-        for pass in (0_i64..).take_while(|&pass| i128::from(pass) < count) {
-            if !single(&goes_on)?.is_true() {
+        let counter = |pass: usize| Tensor::new(&[], vec![pass as i64]);
+        let mut state = [vec![counter(0), goes_on], carried].concat();
+        for pass in (0_usize..).take_while(|&pass| (pass as i128) < count) {
+            if !single(&state[1])?.is_true() {
                 break;
             }
             self.count_passes(1)?;
-            carried =
-                self.call(body, [vec![Tensor::new(&[], vec![pass]), goes_on], carried].concat())?;
-            collected.iter_mut().zip(carried.split_off(kept)).for_each(|(all, one)| all.push(one));
-            goes_on = carried.remove(0);
+            let before =
+                (count > MAX_PASSES as i128 && (pass + 1).is_power_of_two()).then(|| state.clone());
+            state = self.call(body, state)?;
+            collected.iter_mut().zip(state.split_off(kept)).for_each(|(all, one)| all.push(one));
+            state.insert(0, counter(pass + 1));
+            if before.is_some_and(|it| is_stuck(body, &it, &state)) && single(&state[1])?.is_true()
+            {
+                check_passes(count)?;
+            }
         }
         let stacked =
             collected.iter().zip(kept..).map(|(parts, index)| stack(parts, 0, body, index));
-        carried.into_iter().map(Ok).chain(stacked).collect()
+        state.into_iter().skip(2).map(Ok).chain(stacked).collect()
     }
 
     fn scan(&mut self, mut states: Vec<Tensor>) -> Result<Vec<Tensor>> {

@@ -132,11 +132,42 @@ fn a_window_of_padding_alone_is_found_without_visiting_every_place() {
 }
 
 #[test]
-fn loops_that_are_too_long_are_refused_before_their_first_pass() {
+fn loops_that_are_too_long_are_refused() {
     let forever = [("body", body(&["pass", "goes_on", "it"], &["goes_on", "it"], vec![]))];
     let scan = [("body", body(&["it"], &["it"], vec![])), ("num_scan_inputs", Int(1))];
     for node in [node("Loop", &["", "", "x"], "y", &forever), node("Scan", &["x"], "y", &scan)] {
         let error = run(vec![node], &[("x", zeros(&[HUGE, 0]))]).unwrap_err();
+        assert!(format!("{error:#}").contains("passes allowed"), "{error:#}");
+    }
+}
+
+#[test]
+fn a_loop_is_given_up_only_if_nothing_can_end_it() {
+    // Each pass moves `far` on by `step`, which reaches the condition through `near` a pass later.
+    let search = |step: f32, ends_on: &str| {
+        let nodes = vec![
+            node("Add", &["far", "step"], "further", &[]),
+            node("Cast", &["pass"], "passes", &[("to", Int(1))]),
+            node("Greater", &[ends_on, "goal"], "is_there", &[]),
+            node("Not", &["is_there"], "more", &[]),
+            // It fails from the 99th pass on, so that the limit itself is never what ends a run.
+            node("Gather", &["table", "pass"], "entry", &[]),
+        ];
+        let outputs = ["more", "far", "further", "entry"];
+        let body = [("body", body(&["pass", "goes_on", "near", "far"], &outputs, nodes))];
+        let number = |it: f32| Tensor::new(&[], vec![it]);
+        let inputs = [
+            ("x", number(0.0)),
+            ("step", number(step)),
+            ("goal", number(20.0)),
+            ("table", zeros(&[99])),
+        ];
+        run(vec![node("Loop", &["", "", "x", "x"], "y", &body)], &inputs)
+    };
+    assert_eq!(search(1.0, "near").unwrap()[0].to_vec::<f32>(), [22.0]);
+    assert_eq!(search(0.0, "passes").unwrap()[0].to_vec::<f32>(), [0.0]);
+    for (step, ends_on) in [(0.0, "near"), (f32::NAN, "near"), (1.0, "goal")] {
+        let error = search(step, ends_on).unwrap_err();
         assert!(format!("{error:#}").contains("passes allowed"), "{error:#}");
     }
 }
