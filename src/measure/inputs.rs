@@ -132,17 +132,25 @@ fn table_shape<'a>(model: &'a Model, nodes: &[&'a Node], mut name: &'a str) -> O
 
 pub fn filled(dtype: DType, shape: &[usize], filling: Filling, key: u64) -> Result<Tensor> {
     let count = element_count(shape)?;
-    ensure_room(count * dtype.size_bytes())
+    // Other floats are made from those of f32.
+    let passing = if dtype.is_float() && dtype != DType::F32 { size_of::<f32>() } else { 0 };
+    ensure_room(count * (dtype.size_bytes() + passing))
         .with_context(|| format!("{dtype} {shape:?} does not fit in memory; make it smaller"))?;
-    let fraction = |index: usize| f64::from(random::uniform(key, index as u32));
-    let values = (0..count).map(|index| match filling {
-        Filling::Same(value) => value as f64,
-        Filling::CountFrom(first) => (first + index % shape.last().unwrap_or(&1)) as f64,
-        Filling::Below(limit) => (fraction(index) * limit as f64).floor(),
-        Filling::Fractions => fraction(index),
-        Filling::Signed => 2.0 * fraction(index) - 1.0,
-    });
-    Ok(Tensor::from_scalars(dtype, shape, values.map(Scalar::Float)))
+    let fraction = |index: usize| random::uniform(key, index as u32);
+    let whole = |number: &dyn Fn(usize) -> usize| {
+        Tensor::from_scalars(dtype, shape, (0..count).map(|it| Scalar::Int(number(it) as i128)))
+    };
+    let floats = |[low, high]: [f32; 2]| {
+        Tensor::new(shape, (0..count).map(|it| low + (high - low) * fraction(it)).collect())
+            .cast(dtype)
+    };
+    Ok(match filling {
+        Filling::Same(value) => whole(&|_| value),
+        Filling::CountFrom(first) => whole(&|it| first + it % shape.last().unwrap_or(&1)),
+        Filling::Below(limit) => whole(&|it| (f64::from(fraction(it)) * limit as f64) as usize),
+        Filling::Fractions => floats([0.0, 1.0]),
+        Filling::Signed => floats([-1.0, 1.0]),
+    })
 }
 
 #[cfg(test)]

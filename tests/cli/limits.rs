@@ -53,8 +53,9 @@ fn what_passes_a_limit_is_refused_under_a_cap() {
 
     for (arguments, cause) in [
         ("bench relu.onnx --dim N=1000000000", "4.0 GB of memory"),
+        ("profile cnn --train --dim N=30000", "give it a smaller batch"),
         ("bench large.onnx", "GB of memory"),
-        ("bench resize.onnx", "(Resize): there is not 1.1 GB of memory"),
+        ("bench resize.onnx", "(Resize): there is not 5.4 GB of memory"),
         ("bench vast.onnx", "elements"),
         ("bench axes.onnx", "16"),
         ("bench loop.onnx", "10000000 passes"),

@@ -11,6 +11,7 @@ use crate::measure::phases::Phases;
 use crate::measure::profile::Profile;
 use crate::measure::timing::{Budget, ms};
 use crate::model::Model;
+use crate::runtime::room::NoRoom;
 use crate::runtime::{Runner, Session};
 use crate::train::Rehearsal;
 
@@ -70,8 +71,13 @@ pub fn writing(
 
 pub fn training(workload: &Workload, session: &mut Session, budget: Budget) -> Result<Measured> {
     let start = Instant::now();
-    let step = Rehearsal::compile(&workload.model, &workload.inputs, session)
-        .map_err(|error| anyhow!("cannot train it: {error:#}; profile it without --train"))?;
+    let step =
+        Rehearsal::compile(&workload.model, &workload.inputs, session).map_err(
+            |error| match error.is::<NoRoom>() {
+                true => anyhow!("cannot train it: {error:#}; give it a smaller batch with --dim"),
+                false => anyhow!("cannot train it: {error:#}; profile it without --train"),
+            },
+        )?;
     let plan_ms = ms(start.elapsed());
     let run = |session: &mut Session| step.run(session).map_err(|error| workload.advise(error));
     let mut profile = Profile::record(workload.model.graph()?, session, budget, run)?;

@@ -7,7 +7,7 @@ use crate::runtime::tensor::element_count;
 
 pub const RULES: Rules = &[("Resize", resize), ("Upsample", resize)];
 
-/// The tables for a longer one take time to build, so the memory for the output is asked for first.
+/// The tables for a longer one take time to build, so the memory for them and the output is asked for first.
 const LONG_SIDE: usize = 1 << 20;
 
 struct Method {
@@ -63,15 +63,15 @@ fn resize(site: &mut Site) -> Result<Value> {
     // the shorter runs.
     stretches.sort_by(|a, b| a.scale.total_cmp(&b.scale).then(b.axis.cmp(&a.axis)));
     // All are checked first, so that no table is built for an output that is then refused.
-    let mut shape = site.shape(x);
+    let (mut shape, mut entries) = (site.shape(x), 0);
     for stretch @ &Stretch { axis, from, to, .. } in &stretches {
         ensure!(from > 0, "cannot resize an axis from 0 to {to}");
-        table_length(&[to, method.most_taps(stretch)])?;
+        entries += table_length(&[to, method.most_taps(stretch)])?;
         shape[axis] = to;
     }
     let count = element_count(&shape)?;
     if stretches.iter().any(|it| it.to > LONG_SIDE) {
-        ensure_room(count * size_of::<f32>())?;
+        ensure_room(count * size_of::<f32>() + entries * size_of::<(usize, f64)>())?;
     }
     for stretch @ &Stretch { axis, from, to, .. } in &stretches {
         let sources: Vec<f64> = (0..to).map(|place| method.source(stretch, place as f64)).collect();
