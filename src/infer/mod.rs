@@ -1,6 +1,7 @@
 //! Running a model on samples, and measuring how well it does.
 
 mod arrangement;
+pub mod batching;
 mod decoder;
 mod engine;
 mod forward;

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::batching::MAX_BATCH;
 use super::{Forward, Tally, Task};
 use crate::data::Dataset;
 use crate::model::{Loss, Scaled};
@@ -9,8 +10,6 @@ use crate::runtime::lower::Mode;
 use crate::runtime::program::Builder;
 use crate::runtime::{Executable, Session};
 
-/// Large enough to run at full speed, and small enough to stay in the cache.
-const BATCH: usize = 128;
 /// A text's scores are so many that they decide instead.
 const MAX_OUTPUTS: usize = 1 << 24;
 
@@ -34,7 +33,7 @@ impl<'a> Predictor<'a> {
             Builder::default(),
             forward
                 .fixed_batch()
-                .unwrap_or(samples.min(MAX_OUTPUTS / (task.rows * task.width)).clamp(1, BATCH)),
+                .unwrap_or(samples.min(MAX_OUTPUTS / (task.rows * task.width)).clamp(1, MAX_BATCH)),
         );
         let inputs = Vec::from_iter(data.inputs().iter().map(|it| b.input(it.type_of(batch))));
         let (output, loss) = forward.output(&mut b, &inputs, Mode::Evaluation, task)?;

@@ -3,16 +3,15 @@
 use anyhow::{Context, Result, bail};
 
 use super::arrangement::Arrangement;
+use super::batching;
 use crate::model::{Fit, ImagePreprocessing, Model};
 use crate::runtime::graph::{Dim, Graph, ValueInfo};
+use crate::runtime::program::Type;
 use crate::runtime::tensor::{DType, Tensor};
 
 const IMAGENET_SIDE: usize = 224;
 const IMAGENET_MEAN: [f64; 3] = [0.485, 0.456, 0.406];
 const IMAGENET_STD: [f64; 3] = [0.229, 0.224, 0.225];
-/// Small images run faster together: this is 128 of MNIST's, which stay in the cache.
-const BATCH_VALUES: usize = 128 * 28 * 28;
-const MAX_BATCH: usize = 128;
 
 pub struct Vision<'a> {
     pub image: &'a ImagePreprocessing,
@@ -69,22 +68,6 @@ pub fn image_shape(inputs: &[ValueInfo], own: [usize; 3]) -> Option<[usize; 3]> 
         .or_else(|| ImageInput::of(inputs)?.image_shape(own))
 }
 
-/// How many of `samples` to run at once, if each has this many `values`.
-pub fn batch_size(model: &Model, batch_axis: Option<&Dim>, values: usize, samples: usize) -> usize {
-    if let Some(&Dim::Fixed(size)) = batch_axis {
-        return size.max(1);
-    }
-    let is_per_sample = |output: &ValueInfo| output.dims().first() == batch_axis;
-    let may_share = model.graph.as_ref().is_some_and(|graph| {
-        // These take one range for the whole batch, so an answer would depend on the other samples.
-        let mixes = graph.all_nodes().iter().any(|it| it.op_type.starts_with("DynamicQuantize"));
-        !mixes
-            && (model.card.training.is_some()
-                || (batch_axis != Some(&Dim::Unknown) && graph.outputs.iter().all(is_per_sample)))
-    });
-    samples.min(if may_share { BATCH_VALUES / values.max(1) } else { 1 }).clamp(1, MAX_BATCH)
-}
-
 /// For a model that does not say how to read an image: ImageNet's way, at the size of its input.
 /// Grey images are only resized, and bytes are not normalised. `None` if it takes no image.
 pub fn default_preprocessing(graph: &Graph) -> Option<ImagePreprocessing> {
@@ -132,12 +115,8 @@ impl<'a> Vision<'a> {
 
     /// How many of `samples` to run at once.
     pub fn batch_size(&self, samples: usize) -> usize {
-        batch_size(
-            self.model,
-            self.input.batched.dims().first(),
-            self.image.shape().iter().product(),
-            samples,
-        )
+        let one = Type::new(DType::F32, &self.image.shape());
+        batching::size(self.model, self.input.batched.dims().first(), [one], samples)
     }
 
     /// Joins `samples` into the model's input, repeating them if they are fewer than `batch`.
@@ -164,14 +143,4 @@ impl<'a> Vision<'a> {
         let images = images.cast(self.input.dtype);
         Tensor::from_bytes(images.dtype(), &shape, images.bytes()).expect("the count is the same")
     }
-}
-
-/// The `outputs` of a batch, for each sample in it. `None` if they have no axis for the batch.
-pub fn per_sample(outputs: Vec<Tensor>, batch: usize) -> Option<Vec<Vec<Tensor>>> {
-    if batch == 1 {
-        return Some(vec![outputs]);
-    }
-    let sample = |at| outputs.iter().map(|it| it.view(it.layout().sliced(0, at, 1))).collect();
-    let has_batch_axis = outputs.iter().all(|output| output.shape().first() == Some(&batch));
-    has_batch_axis.then(|| (0..batch).map(sample).collect())
 }

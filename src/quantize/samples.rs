@@ -11,7 +11,7 @@ use super::columns::Columns;
 use super::stages::Held;
 use crate::data::tokens::{Tokenizer, padded};
 use crate::data::{Classes, Dataset, Unit, files, image};
-use crate::infer::fixed_batch;
+use crate::infer::batching;
 use crate::infer::vision::Vision;
 use crate::measure::inputs;
 use crate::model::{Language, Model};
@@ -19,10 +19,6 @@ use crate::runtime::program::Type;
 use crate::runtime::random;
 use crate::runtime::tensor::Tensor;
 
-/// Small samples run faster together. A token counts as the many numbers that it becomes.
-const BATCH_VALUES: usize = 1 << 15;
-const VALUES_PER_TOKEN: usize = 256;
-const MAX_BATCH: usize = 128;
 /// Of a longer text, lines are taken evenly from all of it.
 const MAX_LINES: usize = 1 << 14;
 
@@ -194,20 +190,20 @@ impl Samples {
     }
 
     fn batch_size(&self, model: &Model) -> usize {
-        match (&*self.source, Vision::new(model).ok()) {
-            _ if model.card.generating().is_some() => 1,
+        let inputs: Vec<Type> = match (&*self.source, Vision::new(model)) {
             (Source::Dataset(data), _) if data.unit != Unit::Image => {
-                let fixed = model.graph.as_ref().and_then(fixed_batch);
-                fixed.unwrap_or(usual_batch([&data.columns[0].type_of(1)]))
+                data.inputs().iter().map(|it| it.type_of(1)).collect()
             }
-            (Source::Dataset(_) | Source::Images(..), Some(vision)) => {
-                vision.batch_size(self.count())
+            (Source::Dataset(_) | Source::Images(..), Ok(vision)) => {
+                return vision.batch_size(self.count());
             }
             (Source::Tensors(Columns { inputs, may_share: true, .. }), _) => {
-                usual_batch(inputs.iter().map(|it| &it.of))
+                inputs.iter().map(|it| it.of.clone()).collect()
             }
-            _ => 1,
-        }
+            _ => return 1,
+        };
+        let batch_axis = model.graph.as_ref().and_then(|it| it.inputs.first()?.dims().first());
+        batching::size(model, batch_axis, inputs, self.count())
     }
 
     pub fn batch_count(&self, model: &Model) -> usize {
@@ -288,12 +284,4 @@ impl Samples {
         });
         whole.map(|batch| batch.map(|it| it.cut_to(self.most_tokens)))
     }
-}
-
-/// For samples with these `inputs`.
-fn usual_batch<'a>(inputs: impl IntoIterator<Item = &'a Type>) -> usize {
-    let values = inputs
-        .into_iter()
-        .map(|it| it.count() * if it.dtype.is_float() { 1 } else { VALUES_PER_TOKEN });
-    (BATCH_VALUES / values.sum::<usize>().max(1)).clamp(1, MAX_BATCH)
 }

@@ -6,12 +6,10 @@ use super::job::Job;
 use super::saving::Saved;
 use crate::commands::exit::usage;
 use crate::data::Column;
-use crate::infer::vision::{Vision, batch_size, per_sample};
+use crate::infer::batching::{self, per_sample};
+use crate::infer::vision::Vision;
 use crate::infer::{ClassScores, Prediction, fixed_batch, lanes, outputs};
 use crate::runtime::tensor::Tensor;
-
-/// A token counts as the many numbers that it becomes.
-const VALUES_PER_TOKEN: usize = 64;
 
 pub struct Batches<'a> {
     pub job: Job<'a>,
@@ -35,17 +33,10 @@ impl<'a> Batches<'a> {
     }
 
     pub fn of_columns(job: Job<'a>, inputs: &[Column], samples: usize) -> Self {
-        let values = inputs
-            .iter()
-            .map(|it| it.type_of(1))
-            .map(|it| it.count() * if it.dtype.is_float() { 1 } else { VALUES_PER_TOKEN });
         let batch_axis = job.graph.inputs.first().and_then(|it| it.dims().first());
-        // A score for every token of a vocabulary leaves room for one passage.
-        let samples = if job.model.card.generating().is_some() { 1 } else { samples };
-        let (size, is_fixed) = (
-            batch_size(job.model, batch_axis, values.sum(), samples),
-            fixed_batch(job.graph).is_some(),
-        );
+        let size =
+            batching::size(job.model, batch_axis, inputs.iter().map(|it| it.type_of(1)), samples);
+        let is_fixed = fixed_batch(job.graph).is_some();
         Self::new(job, size, is_fixed)
     }
 
