@@ -46,12 +46,8 @@ pub fn fold(
             program.instructions[index].outputs[at] =
                 program.add_value(program.type_of(value).clone());
             producers[value.index()] = program.instructions.len();
-            program.instructions.push(Instruction {
-                op: Op::Constant(tensor),
-                inputs: vec![],
-                outputs: vec![value],
-                node: node.clone(),
-            });
+            let constant = Instruction::new(Op::Constant(tensor), &[], value, node.clone());
+            program.instructions.push(constant);
         }
     }
     program.tidy();

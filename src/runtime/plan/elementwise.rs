@@ -3,10 +3,10 @@
 //! Instructions gather in *groups*. A group stays open until something that is not elementwise
 //! reads from it. Nothing outside depends on an open group, so any two can merge.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::runtime::program::{
-    Argument, Expression, Function, Instruction, Op, Primitive, Program, Term, Value,
+    Argument, Expression, Function, Instruction, Op, Primitive, Program, Term, Value, Values,
 };
 
 /// Bounds the registers that a kernel needs, and the time that merging takes.
@@ -18,15 +18,18 @@ pub fn fuse(program: &mut Program) {
         producers: program.producers(),
         uses: program.use_counts(),
         open: BTreeMap::new(),
-        group_of: HashMap::new(),
-        done: Vec::new(),
+        group_of: vec![None; program.types.len()],
+        fused: Vec::new(),
+        order: Vec::new(),
     };
     (0..program.instructions.len()).for_each(|index| fuser.visit(index));
     // Updates close last, after everything that reads the old values.
     while let Some(&group) = fuser.open.keys().next() {
         fuser.close(group);
     }
-    program.instructions = fuser.done;
+    let Fuser { fused, order, .. } = fuser;
+    program.instructions.extend(fused);
+    program.rearrange(&order);
     program.tidy();
 }
 
@@ -36,18 +39,21 @@ struct Fuser<'a> {
     uses: Vec<usize>,
     /// The members of each open group, under the last of them.
     open: BTreeMap<usize, Vec<usize>>,
-    group_of: HashMap<Value, usize>,
-    done: Vec<Instruction>,
+    /// By [`Value::index`].
+    group_of: Vec<Option<usize>>,
+    /// One for each closed group. Their places follow those of the program's own.
+    fused: Vec<Instruction>,
+    order: Vec<usize>,
 }
 
 impl Fuser<'_> {
     fn visit(&mut self, index: usize) {
         let instruction = &self.program.instructions[index];
-        let read = instruction.inputs.iter().filter_map(|input| self.group_of.get(input));
-        let read: BTreeSet<usize> = read.copied().collect();
+        let read = instruction.inputs.iter().filter_map(|input| self.group_of[input.index()]);
+        let read: BTreeSet<usize> = read.collect();
         if instruction.function().is_none() {
             read.into_iter().for_each(|group| self.close(group));
-            self.done.push(instruction.clone());
+            self.order.push(index);
             return;
         }
         let mut members = vec![index];
@@ -62,7 +68,7 @@ impl Fuser<'_> {
         }
         members.sort_unstable();
         for &member in &members {
-            self.group_of.insert(self.program.instructions[member].outputs[0], index);
+            self.group_of[self.program.instructions[member].outputs[0].index()] = Some(index);
         }
         self.open.insert(index, members);
     }
@@ -78,7 +84,8 @@ impl Fuser<'_> {
         let members = self.open.remove(&group).into_iter().flatten();
         let members: Vec<&Instruction> = members.map(|it| &self.program.instructions[it]).collect();
         let results: Vec<Value> = members.iter().map(|member| member.outputs[0]).collect();
-        let (mut expression, mut inputs, mut outputs) = (Expression::default(), vec![], vec![]);
+        let (mut expression, mut inputs, mut outputs) =
+            (Expression::default(), Values::new(), Values::new());
         for (member, &result) in members.iter().zip(&results) {
             let arguments = member.inputs.iter().map(|&x| self.argument(x, &results, &mut inputs));
             expression.terms.extend(member.function().map(|function| Term {
@@ -91,7 +98,7 @@ impl Fuser<'_> {
                 expression.outputs.push(expression.terms.len() - 1);
                 outputs.push(result);
             }
-            self.group_of.remove(&result);
+            self.group_of[result.index()] = None;
         }
         // Profiles show the group under the node that takes most of its time.
         let is_costly = |it: &&&Instruction| {
@@ -105,10 +112,11 @@ impl Fuser<'_> {
             .node
             .clone();
         let op = Op::Compute(Primitive::Map(expression));
-        self.done.push(Instruction { op, inputs, outputs, node });
+        self.order.push(self.program.instructions.len() + self.fused.len());
+        self.fused.push(Instruction { op, inputs, outputs, node });
     }
 
-    fn argument(&self, value: Value, results: &[Value], inputs: &mut Vec<Value>) -> Argument {
+    fn argument(&self, value: Value, results: &[Value], inputs: &mut Values) -> Argument {
         if let Some(term) = results.iter().position(|&result| result == value) {
             return Argument::Term(term);
         }

@@ -37,12 +37,16 @@ impl Pass<'_> {
 
     /// Has the producer of input `side` do the work of instruction `index`, if it can.
     fn absorb(&mut self, index: usize, side: usize) -> Option<()> {
-        let follower = self.program.instructions[index].clone();
+        let follower = &self.program.instructions[index];
         let (function, seen) = (follower.function()?, *follower.inputs.get(side)?);
         let product = private_source(self.program, &self.producers, &self.uses, seen)?;
         let other = follower.inputs.get(1 - side).copied();
-        let mut fused =
-            Some(self.producer(product).clone()).filter(|it| it.outputs[0] == product)?;
+        let takes_more = |it: &&Instruction| {
+            use Primitive::{Conv, Integer, MatMul, Normalize};
+            matches!(it.op, Op::Compute(MatMul(..) | Conv(..) | Integer(_) | Normalize(_)))
+                && it.outputs[0] == product
+        };
+        let mut fused = Some(self.producer(product)).filter(takes_more)?.clone();
         self.program.type_of(product).dtype.is_float().then_some(())?;
         let (own, shape) =
             (self.program.type_of(product).shape.clone(), &self.program.type_of(seen).shape);
@@ -94,8 +98,7 @@ impl Pass<'_> {
             _ => return None,
         }
         self.program.instructions[self.producers[product.index()]] = fused;
-        self.program.instructions[index] =
-            Instruction { op: Op::View(View::Reshape), inputs: vec![seen], ..follower };
+        self.program.instructions[index].pass_on(seen);
         Some(())
     }
 
@@ -104,12 +107,8 @@ impl Pass<'_> {
             self.program.add_value(self.program.type_of(like).clone()),
             self.producer(like).node.clone(),
         );
-        self.program.instructions.push(Instruction {
-            op: Op::View(View::Reshape),
-            inputs: vec![value],
-            outputs: vec![result],
-            node,
-        });
+        let reshape = Instruction::new(Op::View(View::Reshape), &[value], result, node);
+        self.program.instructions.push(reshape);
         result
     }
 }

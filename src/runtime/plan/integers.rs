@@ -7,7 +7,7 @@ use super::CHANNELS_LAST;
 use super::views::{private_source, under_views};
 use crate::runtime::program::{
     Activations, Affine, Function, Instruction, Integer, MAX_INTEGER_DEPTH, Op, Primitive, Program,
-    Steps, Type, Value, View,
+    Steps, Type, Value,
 };
 use crate::runtime::tensor::{DType, Scalar, Tensor};
 
@@ -76,14 +76,8 @@ impl Pass<'_> {
             (self.program.add_value(of), self.program.instructions[like].node.clone());
         self.producers.push(self.program.instructions.len());
         self.uses.push(1);
-        self.program.instructions.push(Instruction { op, inputs, outputs: vec![value], node });
+        self.program.instructions.push(Instruction::new(op, &inputs, value, node));
         value
-    }
-
-    /// Makes instruction `index` a mere reshape of `value`.
-    fn pass_on(&mut self, index: usize, value: Value) {
-        let instruction = &mut self.program.instructions[index];
-        (instruction.op, instruction.inputs) = (Op::View(View::Reshape), vec![value]);
     }
 
     /// If `value` is `function` of something and a scalar, moves it to the one and returns the other.
@@ -165,7 +159,7 @@ impl Pass<'_> {
         instruction.op = Op::Compute(Primitive::Integer(product));
         let result = instruction.outputs[0];
         self.program.types[result.index()].dtype = dtype;
-        self.pass_on(index, result);
+        self.program.instructions[index].pass_on(result);
     }
 
     fn product(&mut self, index: usize) -> Option<()> {
@@ -236,7 +230,7 @@ impl Pass<'_> {
         pool.inputs[0] = self.viewed(images, index);
         self.program.instructions[self.producers[maxima.index()]] = pool;
         self.program.types[maxima.index()].dtype = dtype;
-        self.pass_on(index, maxima);
+        self.program.instructions[index].pass_on(maxima);
         Some(())
     }
 

@@ -47,12 +47,7 @@ pub fn round_factors(program: &mut Program, dtype: DType) {
                     let y = program.add_value(Type::new(dtype, &program.type_of(x).shape));
                     let op =
                         Op::Compute(Primitive::Map(Expression::single(Function::Cast, 1, dtype)));
-                    program.instructions.push(Instruction {
-                        op,
-                        inputs: vec![x],
-                        outputs: vec![y],
-                        node: node.clone(),
-                    });
+                    program.instructions.push(Instruction::new(op, &[x], y, node.clone()));
                     y
                 })
             });

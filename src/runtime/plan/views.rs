@@ -26,11 +26,7 @@ pub fn retyped(program: &mut Program, source: Value, views: Vec<Instruction>) ->
     views.into_iter().rev().fold(source, |source, view| {
         let of = Type::new(program.type_of(source).dtype, &program.type_of(view.outputs[0]).shape);
         let result = program.add_value(of);
-        program.instructions.push(Instruction {
-            inputs: vec![source],
-            outputs: vec![result],
-            ..view
-        });
+        program.instructions.push(Instruction::new(view.op, &[source], result, view.node));
         result
     })
 }

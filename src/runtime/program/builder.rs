@@ -199,8 +199,8 @@ impl Builder {
         self.producers.resize(self.program.types.len(), self.program.instructions.len());
         self.program.instructions.push(Instruction {
             op,
-            inputs: inputs.to_vec(),
-            outputs: outputs.clone(),
+            inputs: inputs.into(),
+            outputs: outputs[..].into(),
             node: self.node.clone(),
         });
         outputs

@@ -66,9 +66,7 @@ impl Program {
         }
         self.start_sums_early();
         let mut last = self.add_value(self.inputs[0].clone());
-        let start =
-            Instruction { op: Op::Input(0), inputs: vec![], outputs: vec![last], node: "".into() };
-        self.instructions.insert(0, start);
+        self.instructions.insert(0, Instruction::new(Op::Input(0), &[], last, "".into()));
         for index in 0..self.instructions.len() {
             if self.instructions[index].exchange().is_some() {
                 let next = self.add_value(receipt());

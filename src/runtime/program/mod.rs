@@ -26,6 +26,7 @@ pub use primitive::{
     Attention, Conv, Direction, Epilogue, Exchange, Levels, Normalize, Primitive, Reducer, Scale,
     Taps, Window,
 };
+use smallvec::{SmallVec, smallvec};
 
 use super::tensor::{DType, Layout, Scalar, Tensor};
 
@@ -111,11 +112,14 @@ impl View {
     }
 }
 
+/// Held inline, since every pass reads them and a step of training may have millions.
+pub type Values = SmallVec<[Value; 2]>;
+
 #[derive(Clone, Debug)]
 pub struct Instruction {
     pub op: Op,
-    pub inputs: Vec<Value>,
-    pub outputs: Vec<Value>,
+    pub inputs: Values,
+    pub outputs: Values,
     /// The graph node that this came from, for errors and profiles.
     pub node: Arc<str>,
 }
@@ -168,31 +172,44 @@ impl Program {
     /// Drops what no result needs. An instruction that stands after one of its readers is brought
     /// forward to just before that.
     pub fn tidy(&mut self) {
-        let producers = self.producers();
+        let (producers, mut is_in_order) = (self.producers(), true);
         let mut needed = vec![false; self.instructions.len()];
         let mut pending: Vec<usize> = self.results().map(|value| producers[value.0]).collect();
         while let Some(index) = pending.pop() {
             if !std::mem::replace(&mut needed[index], true) {
-                pending
-                    .extend(self.instructions[index].inputs.iter().map(|input| producers[input.0]));
+                for input in &self.instructions[index].inputs {
+                    is_in_order &= producers[input.0] < index;
+                    pending.push(producers[input.0]);
+                }
             }
         }
+        if is_in_order {
+            let mut needed = needed.into_iter();
+            return self.instructions.retain(|_| needed.next() == Some(true));
+        }
 
-        let mut unordered: Vec<_> = self.instructions.drain(..).map(Some).collect();
+        let mut order = Vec::new();
         // Each comes up once to ask for its inputs, and again when they are in place.
         let mut pending =
             Vec::from_iter((0..needed.len()).rev().filter(|&it| needed[it]).map(|it| (it, false)));
         while let Some((index, is_ready)) = pending.pop() {
-            match &unordered[index] {
-                Some(instruction) if !is_ready => {
-                    pending.push((index, true));
-                    pending.extend(
-                        instruction.inputs.iter().rev().map(|input| (producers[input.0], false)),
-                    );
-                }
-                _ => self.instructions.extend(unordered[index].take()),
+            if is_ready {
+                order.push(index);
+            } else if std::mem::take(&mut needed[index]) {
+                pending.push((index, true));
+                let inputs = self.instructions[index].inputs.iter().rev();
+                pending.extend(inputs.map(|input| (producers[input.0], false)));
             }
         }
+        self.rearrange(&order);
+    }
+
+    /// Keeps only the instructions at these places, in this order.
+    pub fn rearrange(&mut self, order: &[usize]) {
+        let all = std::mem::take(&mut self.instructions);
+        let mut all = Vec::from_iter(all.into_iter().map(Some));
+        self.instructions.reserve_exact(order.len());
+        self.instructions.extend(order.iter().filter_map(|&it| all[it].take()));
     }
 
     /// The value that `value` is a broadcast of, or else itself.
@@ -223,6 +240,16 @@ impl Program {
 }
 
 impl Instruction {
+    /// With one output.
+    pub fn new(op: Op, inputs: &[Value], output: Value, node: Arc<str>) -> Self {
+        Self { op, inputs: inputs.into(), outputs: smallvec![output], node }
+    }
+
+    /// Makes it a mere reshape of `value`.
+    pub fn pass_on(&mut self, value: Value) {
+        (self.op, self.inputs) = (Op::View(View::Reshape), smallvec![value]);
+    }
+
     pub fn exchange(&self) -> Option<Exchange> {
         if let Op::Compute(Primitive::Exchange(it)) = self.op { Some(it) } else { None }
     }

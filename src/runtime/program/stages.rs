@@ -94,17 +94,19 @@ pub fn keep(program: &mut Program, stages: &Stages, own: usize, mut keepers: Kee
         if !workers.contains(&own) {
             continue;
         }
-        let exchange = |exchange, inputs, output| Instruction {
-            op: Op::Compute(Primitive::Exchange(exchange)),
-            inputs,
-            outputs: vec![output],
-            node: it.node.clone(),
+        let exchange = |exchange, inputs: &[Value], output| {
+            Instruction::new(
+                Op::Compute(Primitive::Exchange(exchange)),
+                inputs,
+                output,
+                it.node.clone(),
+            )
         };
         for &x in &it.inputs {
             if let Some(from) = homes[x.index()].filter(|&home| home != own && received.insert(x)) {
                 program.instructions.push(exchange(
                     Exchange::Receive { from, tag: tags[&x] },
-                    vec![],
+                    &[],
                     x,
                 ));
             }
@@ -115,7 +117,7 @@ pub fn keep(program: &mut Program, stages: &Stages, own: usize, mut keepers: Kee
                 let sent = program.add_value(receipt());
                 program.instructions.push(exchange(
                     Exchange::Send { to, tag: tags[&y] },
-                    vec![y],
+                    &[y],
                     sent,
                 ));
             }
