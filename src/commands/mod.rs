@@ -138,5 +138,7 @@ fn print_completions(shell: Shell) -> Result<()> {
         };
     let mut grammar = grammar().mut_subcommands(|command| command.mut_args(hinted));
     clap_complete::generate(shell, &mut grammar, "shrew", &mut script);
-    Ok(io::stdout().write_all(&script)?)
+    // With two colons, zsh takes all that follows a list of files for more of them, flags too.
+    let script = String::from_utf8(script)?.replace("\n'*::", "\n'*:");
+    Ok(io::stdout().write_all(script.as_bytes())?)
 }

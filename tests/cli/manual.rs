@@ -57,6 +57,7 @@ fn every_shell_learns_every_command() {
         }
     }
     assert!(sandbox.run("completions bash").stdout().contains("compopt -o filenames"));
+    assert!(sandbox.run("completions zsh").stdout().contains("'*:images"));
     sandbox.run("completions bsh").exits(2).says("'bash'");
 }
 
