@@ -1,6 +1,6 @@
 //! Decides what each column of a table is for, and measures its scale.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
@@ -124,6 +124,8 @@ pub fn features(
     let unused = unused.map(|it| sheet.find(it)).collect::<Result<HashSet<_>>>()?;
     let categorical =
         wishes.categorical.iter().map(|it| sheet.find(it)).collect::<Result<Vec<_>>>()?;
+    // Shuffled, each cell of a large table would miss the cache.
+    let rows = &Vec::from_iter(BTreeSet::from_iter(rows.iter().copied()));
     let (mut features, mut left_out) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for (column, name) in sheet.names.iter().enumerate().filter(|it| !unused.contains(&it.0)) {
         let cells = || rows.iter().map(|&row| sheet.cell(row, column));

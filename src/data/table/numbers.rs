@@ -1,5 +1,7 @@
 //! Numbers as spreadsheets show them: `1,234.5`, `1.234,5`, `1 234,5`, `12%`, `$5`, `(5)`.
 
+use smallvec::SmallVec;
+
 /// What stands between the whole part and the fraction. The other one groups thousands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Mark {
@@ -29,23 +31,26 @@ pub struct Number {
 impl Number {
     pub fn parse(cell: &str) -> Option<Self> {
         let cell = cell.trim();
-        if let Some(plain) = cell.parse::<f64>().ok().filter(|_| !cell.contains('.')) {
-            return plain.is_finite().then_some(Self { point: Some(plain), comma: Some(plain) });
+        if let Ok(plain) = cell.parse::<f64>() {
+            // Nearly every cell is so plain, and its point can group thousands only before three digits.
+            let fraction = cell.bytes().skip_while(|&it| it != b'.').skip(1);
+            let is_whole = !cell.contains('.');
+            if is_whole || fraction.take_while(u8::is_ascii_digit).count() != 3 {
+                let number = Self { point: Some(plain), comma: is_whole.then_some(plain) };
+                return plain.is_finite().then_some(number);
+            }
         }
-        let bare = |text: &'_ str| {
-            text.trim_matches(|it: char| it.is_whitespace() || CURRENCIES.contains(&it)).to_owned()
-        };
         let owed = cell.strip_prefix('(').and_then(|it| it.strip_suffix(')'));
         let text = bare(owed.unwrap_or(cell));
         let (sign, text) = match text.strip_prefix(['-', '−']) {
             Some(rest) => (-1.0, bare(rest)),
             None => (
                 if owed.is_some() { -1.0 } else { 1.0 },
-                bare(text.strip_prefix('+').unwrap_or(&text)),
+                bare(text.strip_prefix('+').unwrap_or(text)),
             ),
         };
         let (divisor, text) =
-            text.strip_suffix('%').map_or((1.0, &*text), |rest| (100.0, rest.trim_end()));
+            text.strip_suffix('%').map_or((1.0, text), |rest| (100.0, rest.trim_end()));
         let [point, comma] =
             [['.', ','], [',', '.']].map(|marks| Some(sign * unsigned(text, marks)? / divisor));
         point.or(comma).map(|_| Self { point, comma })
@@ -70,21 +75,22 @@ impl Number {
     }
 }
 
+fn bare(text: &str) -> &str {
+    text.trim_matches(|it: char| it.is_whitespace() || CURRENCIES.contains(&it))
+}
+
 fn unsigned(text: &str, [decimal, grouping]: [char; 2]) -> Option<f64> {
     let (whole, rest) = text.split_at(text.find([decimal, 'e', 'E']).unwrap_or(text.len()));
-    let groups = Vec::from_iter(whole.split(|it| it == grouping || SPACERS.contains(&it)));
-    let is_grouped = match groups[..] {
-        [first, _, ..] => {
-            (1..=3).contains(&first.len())
-                && !first.starts_with('0')
-                && groups[1..].iter().all(|it| it.len() == 3)
-        }
-        _ => true,
-    };
-    let digits = groups.concat();
-    (is_grouped && digits.bytes().all(|it| it.is_ascii_digit()) && !rest.contains(grouping))
-        .then_some(())?;
-    (digits + &rest.replace(decimal, ".")).parse().ok().filter(|it: &f64| it.is_finite())
+    let mut groups = whole.split(|it| it == grouping || SPACERS.contains(&it));
+    let first = groups.next()?;
+    let may_lead = (1..=3).contains(&first.len()) && !first.starts_with('0');
+    let mut plain = SmallVec::<[u8; 32]>::from_slice(first.as_bytes());
+    for group in groups {
+        (may_lead && group.len() == 3).then(|| plain.extend_from_slice(group.as_bytes()))?;
+    }
+    (plain.iter().all(u8::is_ascii_digit) && !rest.contains(grouping)).then_some(())?;
+    plain.extend(rest.bytes().map(|it| if char::from(it) == decimal { b'.' } else { it }));
+    str::from_utf8(&plain).ok()?.parse().ok().filter(|it: &f64| it.is_finite())
 }
 
 #[cfg(test)]
@@ -119,10 +125,14 @@ mod tests {
         {
             assert_eq!(Number::parse(cell), None, "{cell}");
         }
-        let doubtful = Number::parse("1,234").unwrap();
-        assert_eq!(
-            [None, Some(Mark::Point), Some(Mark::Comma)].map(|it| doubtful.value(it)),
-            [None, Some(1234.0), Some(1.234)]
-        );
+        for (cell, point, comma) in
+            [("1,234", 1234.0, 1.234), ("-1.234", -1.234, -1234.0), ("1.250e1", 12.5, 12500.0)]
+        {
+            let doubtful = Number::parse(cell).unwrap();
+            assert_eq!(
+                [None, Some(Mark::Point), Some(Mark::Comma)].map(|it| doubtful.value(it)),
+                [None, Some(point), Some(comma)]
+            );
+        }
     }
 }

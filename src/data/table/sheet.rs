@@ -31,14 +31,20 @@ pub struct Sheet {
     pub separator: u8,
     /// The decimal mark of the cells that leave no doubt, if they agree.
     pub(super) mark: Option<Mark>,
-    /// The cells of all the rows, end to end, and where each ends.
-    text: String,
-    ends: Vec<u32>,
+    /// By column, since that is how they are gone through.
+    cells: Vec<Cells>,
     /// On which each row starts.
     pub lines: Vec<u64>,
     /// Those of the rows that were left out, since they only sum up the others.
     pub(super) summaries: Vec<u64>,
     pub has_byte_order_mark: bool,
+}
+
+/// Those of one column, end to end, and where each ends.
+#[derive(Clone, Default)]
+struct Cells {
+    text: String,
+    ends: Vec<u32>,
 }
 
 fn records(text: &str, separator: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
@@ -110,8 +116,7 @@ impl Sheet {
             has_header,
             separator,
             mark: None,
-            text: String::new(),
-            ends: Vec::new(),
+            cells: vec![Cells::default(); width],
             lines: Vec::new(),
             summaries: Vec::new(),
             has_byte_order_mark: false,
@@ -150,9 +155,10 @@ impl Sheet {
                 filled_cells <= MAX_FILLED_CELLS,
                 "by line {line} its rows lack more than the limit of {MAX_FILLED_CELLS} cells; remove the columns that are not used"
             );
-            for cell in record.iter().chain(std::iter::repeat("")).take(width) {
-                sheet.text.push_str(cell.trim());
-                sheet.ends.push(sheet.text.len() as u32);
+            let cells = record.iter().chain(std::iter::repeat(""));
+            for (Cells { text, ends }, cell) in sheet.cells.iter_mut().zip(cells) {
+                text.push_str(cell.trim());
+                ends.push(text.len() as u32);
             }
             sheet.lines.push(line);
         }
@@ -200,8 +206,8 @@ impl Sheet {
     }
 
     pub fn cell(&self, row: usize, column: usize) -> &str {
-        let at = row * self.names.len() + column;
-        &self.text[at.checked_sub(1).map_or(0, |it| self.ends[it] as usize)..self.ends[at] as usize]
+        let Cells { text, ends } = &self.cells[column];
+        &text[row.checked_sub(1).map_or(0, |it| ends[it] as usize)..ends[row] as usize]
     }
 
     pub fn cells(&self, column: usize) -> impl Iterator<Item = &str> + Clone {
