@@ -7,8 +7,10 @@ use crate::runtime::tensor::Tensor;
 
 /// Small samples run faster together: this is 128 of MNIST's, which stay in the cache.
 const BATCH_VALUES: usize = 128 * 28 * 28;
-/// A token counts as the many numbers that it becomes.
-const VALUES_PER_TOKEN: usize = 64;
+/// Likewise for tokens, each of which becomes many numbers.
+pub const BATCH_TOKENS: usize = 512;
+/// Scores for a whole vocabulary are so many that they decide instead.
+pub const BATCH_OUTPUTS: usize = 1 << 22;
 pub const MAX_BATCH: usize = 128;
 
 /// For so many `samples`, each of which has these `inputs`.
@@ -33,9 +35,16 @@ pub fn size(
     if !may_share || model.card.generating().is_some() {
         return 1;
     }
-    let values = |it: Type| it.count() * if it.dtype.is_float() { 1 } else { VALUES_PER_TOKEN };
-    let values: usize = inputs.into_iter().map(values).sum();
-    samples.min(BATCH_VALUES / values.max(1)).clamp(1, MAX_BATCH)
+    let (mut values, mut longest) = (0, 1);
+    for it in inputs {
+        values += it.count() * if it.dtype.is_float() { 1 } else { BATCH_VALUES / BATCH_TOKENS };
+        longest = it.shape.into_iter().fold(longest, usize::max);
+    }
+    // An axis that an output leaves open is taken to follow the inputs' longest.
+    let size = |dim: &Dim| if let Dim::Fixed(size) = dim { *size } else { longest };
+    let count = |it: &ValueInfo| it.dims().iter().skip(1).map(size).fold(1, usize::saturating_mul);
+    let outputs = model.graph.iter().flat_map(|it| &it.outputs).map(count).fold(1, usize::max);
+    samples.min(BATCH_VALUES / values.max(1)).min(BATCH_OUTPUTS / outputs).clamp(1, MAX_BATCH)
 }
 
 /// The `outputs` of a batch, for each sample in it. `None` if they have no axis for the batch.
@@ -46,4 +55,24 @@ pub fn per_sample(outputs: Vec<Tensor>, batch: usize) -> Option<Vec<Vec<Tensor>>
     let sample = |at| outputs.iter().map(|it| it.view(it.layout().sliced(0, at, 1))).collect();
     let has_batch_axis = outputs.iter().all(|output| output.shape().first() == Some(&batch));
     has_batch_axis.then(|| (0..batch).map(sample).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::graph::Graph;
+    use crate::runtime::tensor::DType;
+
+    #[test]
+    fn a_large_vocabulary_makes_the_batch_small() {
+        let [batch, length] = ["N", "T"].map(|it| Dim::Symbolic(it.into()));
+        let size_for = |vocabulary| {
+            let shape = Some(vec![batch.clone(), length.clone(), Dim::Fixed(vocabulary)]);
+            let outputs = vec![ValueInfo { name: "scores".into(), dtype: DType::F32, shape }];
+            let model =
+                Model { graph: Some(Graph { outputs, ..Graph::default() }), ..Model::default() };
+            size(&model, Some(&batch), [Type::new(DType::I64, &[1, 64])], 1000)
+        };
+        assert_eq!([256, 30_000, 150_000].map(size_for), [8, 2, 1]);
+    }
 }

@@ -2,16 +2,13 @@
 
 use anyhow::Result;
 
-use super::batching::MAX_BATCH;
+use super::batching::{BATCH_OUTPUTS, MAX_BATCH};
 use super::{Forward, Tally, Task};
 use crate::data::Dataset;
 use crate::model::{Loss, Scaled};
 use crate::runtime::lower::Mode;
 use crate::runtime::program::Builder;
 use crate::runtime::{Executable, Session};
-
-/// A text's scores are so many that they decide instead.
-const MAX_OUTPUTS: usize = 1 << 24;
 
 pub struct Predictor<'a> {
     task: &'a Task,
@@ -31,9 +28,9 @@ impl<'a> Predictor<'a> {
     ) -> Result<Self> {
         let (mut b, batch) = (
             Builder::default(),
-            forward
-                .fixed_batch()
-                .unwrap_or(samples.min(MAX_OUTPUTS / (task.rows * task.width)).clamp(1, MAX_BATCH)),
+            forward.fixed_batch().unwrap_or(
+                samples.min(BATCH_OUTPUTS / (task.rows * task.width)).clamp(1, MAX_BATCH),
+            ),
         );
         let inputs = Vec::from_iter(data.inputs().iter().map(|it| b.input(it.type_of(batch))));
         let (output, loss) = forward.output(&mut b, &inputs, Mode::Evaluation, task)?;
