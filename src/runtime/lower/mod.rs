@@ -22,6 +22,17 @@ use super::tensor::{DType, Tensor};
 /// The last whose changes are known.
 pub const NEWEST_OPSET: i64 = 29;
 
+/// The name of an i64 scalar that tells one run of a subgraph from all others, for nodes that
+/// [draw](draws).
+pub const PASS: &str = "__shrew__.pass";
+
+/// Whether `node`, or one in its subgraphs, may draw random numbers.
+pub fn draws(node: &Node) -> bool {
+    node.op_type.starts_with("Random")
+        || ["Bernoulli", "Dropout"].contains(&node.op_type.as_str())
+        || node.subgraphs().flat_map(|it| &it.nodes).any(draws)
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Mode {
     /// The model's tensors are constants. `seed` is for operators that draw random numbers.

@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Runner, Scope, bind};
+use super::{Binding, Runner, Scope, bind};
 use crate::runtime::Session;
 use crate::runtime::graph::{Dim, Node, Subgraph};
-use crate::runtime::lower::{Attributes, resolve_axis};
+use crate::runtime::lower::{Attributes, PASS, draws, resolve_axis};
 use crate::runtime::program::Type;
 use crate::runtime::room::ensure_room;
 use crate::runtime::tensor::{DType, Scalar, Tensor, element_count};
@@ -71,7 +71,10 @@ fn check_passes(passes: i128) -> Result<()> {
 fn deciding_inputs(body: &Subgraph) -> Vec<usize> {
     let mut sources: HashMap<&str, Vec<&str>> = HashMap::new();
     for node in &body.nodes {
-        sources.extend(node.outputs.iter().map(|it| (it.as_str(), node.reads())));
+        let mut reads = node.reads();
+        // Random numbers change with the pass, as its count does.
+        reads.extend(body.inputs.first().filter(|_| draws(node)).map(String::as_str));
+        sources.extend(node.outputs.iter().map(|it| (it.as_str(), reads.clone())));
     }
     // The first input counts the passes, and each of the rest is an output of the pass before.
     let carried = body.inputs.iter().skip(1).zip(&body.outputs);
@@ -159,6 +162,11 @@ impl<'a> Control<'a, '_> {
         let (mut scope, outputs) =
             (self.outer.clone(), body.outputs.iter().map(String::as_str).collect::<Vec<_>>());
         bind(&mut scope, &body.inputs, inputs);
+        self.runner.calls += 1;
+        scope.insert(
+            PASS,
+            Binding { tensor: Tensor::new(&[], vec![self.runner.calls]), is_fixed: false },
+        );
         self.runner.run_nodes(self.session, &body.nodes, &outputs, scope)
     }
 

@@ -29,6 +29,8 @@ pub struct Runner<'a> {
     segments: VecDeque<Segment<'a>>,
     /// Those that all loops and scans have made in this run.
     passes: usize,
+    /// The subgraphs that it has run, branches too.
+    calls: i64,
     /// If this is set before the first run, every run adds its products with constant weights.
     pub sightings: Option<Vec<Sighting>>,
 }
@@ -65,7 +67,15 @@ impl<'a> Runner<'a> {
     /// All its runs must be in one session.
     pub fn new(graph: &'a Graph, tensors: &'a NamedTensors, seed: u64) -> Result<Self> {
         check_operators(graph)?;
-        Ok(Self { graph, tensors, seed, segments: VecDeque::new(), passes: 0, sightings: None })
+        Ok(Self {
+            graph,
+            tensors,
+            seed,
+            segments: VecDeque::new(),
+            passes: 0,
+            calls: 0,
+            sightings: None,
+        })
     }
 
     /// Frees its plans, for a session that goes on.
@@ -76,7 +86,7 @@ impl<'a> Runner<'a> {
     /// `inputs` and the outputs are in the graph's order.
     pub fn run(&mut self, session: &mut Session, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let (graph, mut scope) = (self.graph, Scope::new());
-        self.passes = 0;
+        (self.passes, self.calls) = (0, 0);
         check_inputs(&graph.inputs, &inputs.iter().map(Type::of).collect::<Vec<_>>())?;
         bind(&mut scope, graph.inputs.iter().map(|it| &it.name), inputs.to_vec());
         let outputs: Vec<&str> = graph.outputs.iter().map(|it| it.name.as_str()).collect();

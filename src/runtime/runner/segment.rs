@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::{Binding, Runner, Scope, Sighting};
 use crate::runtime::graph::Node;
-use crate::runtime::lower::{Deferred, Lowering, Mode};
+use crate::runtime::lower::{Deferred, Lowering, Mode, PASS, draws};
 use crate::runtime::program::{Builder, Conv, Function, Op, Primitive, Type, Value};
 use crate::runtime::tensor::Tensor;
 use crate::runtime::{Executable, Session};
@@ -138,7 +138,7 @@ impl<'a> Segment<'a> {
         lowering: &mut Lowering<'a>,
         scope: &Scope<'a>,
     ) -> Result<bool> {
-        for name in node.reads() {
+        for name in node.reads().into_iter().chain(draws(node).then_some(PASS)) {
             match scope.get(name).filter(|_| !lowering.values.contains_key(name)) {
                 Some(Binding { tensor, is_fixed: true }) => self.build_in(name, tensor, lowering),
                 Some(Binding { tensor, .. }) => {

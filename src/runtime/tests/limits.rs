@@ -51,7 +51,7 @@ fn run(nodes: Vec<Node>, named: &[(&str, Tensor)]) -> Result<Vec<Tensor>> {
     Runner::new(&graph, &tensors, 0)?.run(&mut Session::open(Device::Cpu, 1)?, &[])
 }
 
-fn body(inputs: &[&str], outputs: &[&str], nodes: Vec<Node>) -> Attribute {
+pub fn body(inputs: &[&str], outputs: &[&str], nodes: Vec<Node>) -> Attribute {
     let [inputs, outputs] =
         [inputs, outputs].map(|all| all.iter().map(|it| it.to_string()).collect());
     Attribute::Graph(Subgraph { inputs, outputs, nodes, ..Subgraph::default() })

@@ -1,7 +1,8 @@
 //! Graphs that are cut into segments, whose plans are kept from run to run.
 
+use super::limits::body;
 use super::operators::node;
-use crate::runtime::graph::{Attribute, Graph, NamedTensors, Node, Subgraph, ValueInfo};
+use crate::runtime::graph::{Attribute, Graph, NamedTensors, Node, ValueInfo};
 use crate::runtime::tensor::{DType, Tensor};
 use crate::runtime::{Device, Runner, Session};
 
@@ -49,16 +50,32 @@ fn a_shape_may_depend_on_the_data() {
 
 #[test]
 fn a_loop_may_need_more_plans_than_are_kept() {
-    let body = Subgraph {
-        name: "append".into(),
-        inputs: ["pass", "goes_on", "so_far"].map(String::from).into(),
-        outputs: ["goes_on", "longer"].map(String::from).into(),
-        declared: Vec::new(),
-        nodes: vec![node("Concat", &["so_far", "x"], "longer", &[("axis", Attribute::Int(0))])],
-    };
-    let repeat = node("Loop", &["count", "", "x"], "y", &[("body", Attribute::Graph(body))]);
+    let append = node("Concat", &["so_far", "x"], "longer", &[("axis", Attribute::Int(0))]);
+    let body = body(&["pass", "goes_on", "so_far"], &["goes_on", "longer"], vec![append]);
+    let repeat = node("Loop", &["count", "", "x"], "y", &[("body", body)]);
     let graph = graph(&[("x", DType::F32), ("count", DType::I64)], vec![repeat]);
     let run = |x: f32, count: i64| vec![floats(&[x]), Tensor::new(&[], vec![count])];
     let found = outputs(&graph, [run(1., 1100), run(2., 3), run(3., 0)]);
     assert_eq!(found, [floats(&[1.; 1101]), floats(&[2.; 4]), floats(&[3.])]);
+}
+
+#[test]
+fn each_pass_of_a_loop_draws_new_numbers() {
+    let draw = || node("RandomUniformLike", &["x"], "drawn", &[]);
+    let branches =
+        ["then_branch", "else_branch"].map(|it| (it, body(&[], &["drawn"], vec![draw()])));
+    for source in [draw(), node("If", &["goes_on"], "drawn", &branches)] {
+        let nodes = vec![source, node("Less", &["drawn", "x"], "more", &[])];
+        let body = [("body", body(&["pass", "goes_on"], &["more", "drawn"], nodes))];
+        let graph = graph(&[("x", DType::F32)], vec![node("Loop", &["", ""], "y", &body)]);
+        let [first, again] = outputs(&graph, [(); 2].map(|()| vec![floats(&[0.999])]));
+        assert_eq!(first, again);
+        let drawn = first.to_vec::<f32>();
+        let mean = drawn.iter().sum::<f32>() / drawn.len() as f32;
+        // Four standard errors of a uniform number's mean.
+        assert!(
+            drawn.len() > 20 && (mean - 0.5).abs() < 1.2 / (drawn.len() as f32).sqrt(),
+            "{drawn:?}"
+        );
+    }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::Site;
 use crate::runtime::graph::Role;
-use crate::runtime::lower::{Lowering, Mode, Share};
+use crate::runtime::lower::{Lowering, Mode, PASS, Share};
 use crate::runtime::program::{Primitive, Type, Value};
 use crate::runtime::random;
 use crate::runtime::tensor::{DType, Tensor, element_count};
@@ -30,7 +30,7 @@ impl Site<'_, '_> {
         self.scale(mean, count as f64 / total as f64).and_then(|it| self.sum_over_ranks(it))
     }
 
-    /// Uniform in `[0, 1)`, and new at each training step. `draw` tells a node's draws apart.
+    /// Uniform in `[0, 1)`, and new at each training step or pass of a loop. `draw` tells a node's draws apart.
     pub fn noise(&mut self, shape: &[usize], draw: u64) -> Result<Value> {
         let own_seed = self
             .attributes
@@ -49,6 +49,8 @@ impl Site<'_, '_> {
             Mode::Inference { seed } => fixed(seed),
             Mode::Evaluation => fixed(0),
         };
+        let pass = self.lowering.values.get(PASS).copied();
+        let key = pass.map_or(Ok(key), |pass| self.add(key, pass))?;
         let stream = self.lowering.nodes_done + (draw << 32);
         let count = element_count(shape)?;
         let first = self.share().map_or(0, |it| it.first * (count / it.count.max(1))) as u32;
