@@ -31,7 +31,7 @@ pub mod tokens;
 pub use built_in::BuiltIn;
 pub use classes::Classes;
 pub use dataset::{Column, Dataset, Unit};
-pub use pictures::Pictures;
+pub use pictures::{Pictures, loose_images};
 pub use pixels::ImageSet;
 pub use source::{Location, Source};
 pub use split::Split;

@@ -26,6 +26,28 @@ pub struct Pictures {
     pub classes: Classes,
 }
 
+/// Each of `files` has its class's number, or none, which becomes -1. An image that cannot be read
+/// is left out.
+pub fn loose_images(
+    files: Vec<(PathBuf, Option<usize>)>,
+    image: &ImagePreprocessing,
+    threads: usize,
+    listener: &mut dyn Listener,
+) -> Result<Dataset> {
+    let (paths, classes): (Vec<_>, Vec<_>) = files.into_iter().unzip();
+    let fitted =
+        Fitted::new(Origin::Files(paths).into(), image, (threads, MAX_KEPT_BYTES), listener)?;
+    let targets =
+        Vec::from_iter(fitted.indices.iter().map(|&it| classes[it].map_or(-1.0, |it| it as f32)));
+    let columns =
+        vec![Column::Pictures(fitted), Column::of(Tensor::new(&[targets.len()], targets))];
+    Ok(Dataset {
+        columns,
+        unit: Unit::Image,
+        classes: classes.iter().flatten().max().map(|it| it + 1),
+    })
+}
+
 impl Pictures {
     pub fn of_set(set: ImageSet, labels: &[&str]) -> Self {
         let (class_of_each, classes) = (

@@ -5,12 +5,13 @@ use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::columns::Columns;
 use super::stages::Held;
+use crate::data::files::{self, Entry};
 use crate::data::tokens::{Tokenizer, padded};
-use crate::data::{Classes, Dataset, Unit, files, image};
+use crate::data::{Classes, Dataset, Listener, Unit, loose_images};
 use crate::infer::batching;
 use crate::infer::vision::Vision;
 use crate::measure::inputs;
@@ -34,8 +35,8 @@ pub struct Samples {
 
 enum Source {
     Dataset(Dataset),
-    /// Each with its class, if its folder names one.
-    Images(Vec<PathBuf>, Vec<Option<usize>>),
+    /// Each with its class, if its folder names one. They can be chosen from, and then [`Samples::read`].
+    Files(Vec<(PathBuf, Option<usize>)>),
     Tensors(Columns),
     /// Each with the model's inputs, in shapes of its own.
     Listed(Vec<Vec<Tensor>>),
@@ -79,11 +80,16 @@ impl Samples {
     }
 
     /// An image's class is the folder that it is in, if the model has a class of that name or number.
-    pub fn images(folder: &Path, model: &Model) -> Result<Self> {
+    pub fn images(folder: &Path, model: &Model, listener: &mut dyn Listener) -> Result<Self> {
         Vision::new(model)?;
-        let found =
-            files::expand(&[folder.into()]).into_iter().map(|it| it.error.map_or(Ok(it.path), Err));
-        let (paths, labels) = (found.collect::<Result<Vec<_>>>()?, &model.card.labels);
+        let (mut paths, labels) = (Vec::new(), &model.card.labels);
+        for Entry { path, error } in files::expand(&[folder.into()]) {
+            match error {
+                Some(error) if path == folder => return Err(error),
+                Some(error) => listener.warn(format!("{error:#}; it is left out")),
+                None => paths.push(path),
+            }
+        }
         let names = Vec::from_iter(paths.iter().map(|it| files::class_of(it, folder)));
         let all = Classes::named(names.iter().flatten().cloned());
         let numbers =
@@ -91,8 +97,16 @@ impl Samples {
         let class = |name: &Option<String>| {
             numbers[name.as_ref()?].filter(|&it| labels.is_empty() || it < labels.len())
         };
-        let (classes, count) = (names.iter().map(class).collect(), paths.len());
-        Ok(Self::new(folder.display().to_string(), Source::Images(paths, classes), count))
+        let files = Vec::from_iter(paths.into_iter().zip(names.iter().map(class)));
+        Ok(Self::new(folder.display().to_string(), Source::Files(files), names.len()))
+    }
+
+    /// Decodes the image files that are left, once, and leaves out those that cannot be.
+    pub fn read(self, model: &Model, threads: usize, listener: &mut dyn Listener) -> Result<Self> {
+        let Source::Files(all) = &*self.source else { return Ok(self) };
+        let files = self.indices.iter().map(|&it| all[it].clone()).collect();
+        let data = loose_images(files, Vision::new(model)?.image, threads, listener);
+        Self::of_dataset(self.name.clone(), data.context(self.name)?, model)
     }
 
     pub fn tensors(name: String, found: Vec<(String, Tensor)>, model: &Model) -> Result<Self> {
@@ -165,8 +179,8 @@ impl Samples {
                 .flat_map(|it| it.take(&[sample]))
                 .for_each(|it| hasher.write(&it.bytes())),
             // One that cannot be read is reported when it is needed.
-            Source::Images(paths, _) => {
-                hasher.write(&std::fs::read(&paths[sample]).unwrap_or_default())
+            Source::Files(files) => {
+                hasher.write(&std::fs::read(&files[sample].0).unwrap_or_default())
             }
             Source::Tensors(Columns { inputs, .. }) => {
                 inputs.iter().for_each(|it| hasher.write(&it.bytes(sample)))
@@ -194,7 +208,7 @@ impl Samples {
             (Source::Dataset(data), _) if data.unit != Unit::Image => {
                 data.inputs().iter().map(|it| it.type_of(1)).collect()
             }
-            (Source::Dataset(_) | Source::Images(..), Ok(vision)) => {
+            (Source::Dataset(_), Ok(vision)) => {
                 return vision.batch_size(self.count());
             }
             (Source::Tensors(Columns { inputs, may_share: true, .. }), _) => {
@@ -214,58 +228,33 @@ impl Samples {
         let vision = Vision::new(model).ok();
         let size = self.batch_size(model);
         let whole = self.indices.chunks(size).map(move |samples| {
-            let images = |pixels: Vec<&[u8]>, classes| {
-                let input = vision.as_ref().context("it takes no images")?.input(size, &pixels);
-                Ok(Batch { inputs: vec![input], counts: [samples.len(), size], classes })
-            };
+            // A model may take no other size.
+            let filled = Vec::from_iter(samples.iter().copied().cycle().take(size));
+            let counts = [samples.len(), size];
+            let numbers =
+                |it: Tensor| Vec::from_iter(it.scalars().map(|it| it.to_int().try_into().ok()));
             match &*self.source {
                 Source::Dataset(data) => {
-                    let targets = data.target().take(samples)?.to_vec::<f32>();
-                    let classes = targets
-                        .iter()
-                        .filter(|_| data.classes.is_some())
-                        .map(|&it| Some(it as usize))
-                        .collect();
-                    if data.unit == Unit::Image {
+                    let targets = data.classes.map(|_| data.target().take(samples)).transpose()?;
+                    let inputs = if data.unit == Unit::Image {
                         let pixels = data.columns[0].take(samples)?.bytes();
-                        return images(
-                            pixels.chunks(pixels.len() / samples.len()).collect(),
-                            classes,
-                        );
-                    }
-                    let filled = Vec::from_iter(samples.iter().copied().cycle().take(size));
+                        let pixels = Vec::from_iter(pixels.chunks(pixels.len() / samples.len()));
+                        vec![vision.as_ref().context("it takes no images")?.input(size, &pixels)]
+                    } else {
+                        data.inputs().iter().map(|it| it.take(&filled)).collect::<Result<_>>()?
+                    };
+                    Ok(Batch { inputs, counts, classes: targets.map(numbers).unwrap_or_default() })
+                }
+                Source::Files(_) => bail!("its images have not been read"),
+                Source::Tensors(Columns { inputs, classes, is_size_fixed, .. }) => {
+                    let taken = if *is_size_fixed { &filled } else { samples };
+                    let targets = classes.as_ref().map(|it| it.join(samples)).transpose()?;
                     Ok(Batch {
-                        inputs: data
-                            .inputs()
-                            .iter()
-                            .map(|it| it.take(&filled))
-                            .collect::<Result<_>>()?,
-                        counts: [samples.len(), size],
-                        classes,
+                        inputs: inputs.iter().map(|it| it.join(taken)).collect::<Result<_>>()?,
+                        counts: [samples.len(), taken.len()],
+                        classes: targets.map(numbers).unwrap_or_default(),
                     })
                 }
-                Source::Images(paths, classes) => {
-                    let preprocessing = model.card.image.as_ref().context("it takes no images")?;
-                    let read = samples
-                        .iter()
-                        .map(|&it| image::read(&paths[it], preprocessing))
-                        .collect::<Result<Vec<_>>>()?;
-                    images(
-                        read.iter().map(Vec::as_slice).collect(),
-                        samples.iter().map(|&it| classes[it]).collect(),
-                    )
-                }
-                Source::Tensors(Columns { inputs, classes, .. }) => Ok(Batch {
-                    inputs: inputs.iter().map(|it| it.join(samples)).collect::<Result<_>>()?,
-                    counts: [samples.len(); 2],
-                    classes: classes
-                        .as_ref()
-                        .map(|it| it.join(samples))
-                        .transpose()?
-                        .map_or(Vec::new(), |it| {
-                            it.scalars().map(|it| it.to_int().try_into().ok()).collect()
-                        }),
-                }),
                 Source::Listed(all) => Ok(Batch {
                     inputs: all[samples[0]].clone(),
                     counts: [1; 2],

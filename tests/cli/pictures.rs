@@ -71,7 +71,12 @@ fn a_folder_may_have_its_own_test_part() {
         (&report["labels"][0], &report["metrics"]["split"], &report["metrics"]["samples"]),
         (&json!("across"), &json!("test"), &json!(4))
     );
-    let small = sandbox.run("quantize set.safetensors --calibrate set --json").json();
+    sandbox.write("set/train/down/cut.png", &sandbox.read("set/train/down/0.png")[..60]);
+    sandbox.write("set/val/down/phone.heic", [0; 64]);
+    let small = sandbox.run("quantize set.safetensors --calibrate set --json");
+    let small = small.says("cut.png: ").says("phone.heic: ").json();
+    // Four of the twelve to train on are in the test part too.
+    assert_eq!(["calibration", "comparison"].map(|it| &small[it]["samples"]), [8, 4]);
     assert!(small["calibration"]["on"].as_str().unwrap().ends_with("train"));
     assert!(small["comparison"]["on"].as_str().unwrap().ends_with("val"));
     assert!(small["comparison"]["accuracy_before"].is_number());

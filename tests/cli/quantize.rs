@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 use shrew::formats::onnx::encode_graph;
+use shrew::formats::tensors::TensorFormat;
 use shrew::model::Entries;
 use shrew::runtime::graph::{Attribute, Graph, Node};
 use shrew::runtime::random;
@@ -319,6 +320,27 @@ fn calibration_data_within_the_data_set_leaves_the_rest_to_compare_on() {
     sandbox.write("same.npy", npy("(30, 64)", &noise(64, 3).repeat(30)));
     let report = sandbox.run("quantize m.onnx --calibrate same.npy --json").json();
     assert_eq!(report["comparison"]["on"], "made-up inputs");
+}
+
+#[test]
+fn a_fixed_batch_changes_neither_the_samples_nor_the_figures() {
+    let sandbox = Sandbox::new();
+    let classes = Tensor::new(&[103], (0..103_i64).map(|it| it % 3).collect());
+    let data =
+        [("x", matrix([103, 64], 3)), ("target", classes)].map(|(name, it)| (name.into(), it));
+    let mut file = Vec::new();
+    TensorFormat::Safetensors.write(data.into(), &mut file).unwrap();
+    sandbox.write("d.safetensors", file);
+    let [open, fixed] = ["N", "7"].map(|batch| {
+        let [x, y] =
+            [("x", 64), ("y", 3)].map(|(name, it)| [floats(name, &format!("{batch} {it}"))]);
+        let nodes = [constant("w", matrix([64, 3], 1)), node("y = MatMul x w", &[])];
+        sandbox.write("m.onnx", onnx(&x, &nodes, &y));
+        sandbox.run("quantize m.onnx --calibrate d.safetensors --json -f").json()
+    });
+    assert_eq!(["calibration", "comparison"].map(|it| &fixed[it]["samples"]), [82, 21]);
+    assert_eq!(open["comparison"]["accuracy_before"], fixed["comparison"]["accuracy_before"]);
+    assert!(number(&fixed["comparison"]["cosine"]) > 0.999);
 }
 
 #[test]

@@ -99,7 +99,10 @@ impl DataFlags {
                     if part == Part::Train { "training" } else { "test" }
                 )
             }
-            Location::Folder(_) => return Samples::images(&Location::folder_of(path, part), model),
+            Location::Folder(_) => {
+                let reading = &mut Reading::new(&mut context.console);
+                return Samples::images(&Location::folder_of(path, part), model, reading);
+            }
             Location::Table(_) => {}
             Location::Text(_) if card.text.is_some() || card.generating().is_some() => {}
             Location::Text(_) if card.language.is_some() => {
@@ -178,6 +181,11 @@ impl DataFlags {
         if let Some(all) = &mut calibration {
             comparison = separate(all, comparison, [most, most_held]);
         }
+        let [calibration, comparison] = [calibration, comparison].map(|it| {
+            let reading = &mut Reading::new(&mut context.console);
+            it.map(|it| it.read(model, context.results.threads, reading)).transpose()
+        });
+        let (calibration, comparison) = (calibration?, comparison?);
         if args.min_agreement.is_some() && comparison.is_none() {
             return Err(usage(
                 "--min-agreement needs real data to compare on; give --dataset, or --calibrate with several samples",
