@@ -7,6 +7,7 @@ use anyhow::{Context, Error, Result, anyhow, bail};
 
 use super::exit::usage;
 use super::flags::{Reporting, Weights};
+use crate::data::Location;
 use crate::formats::hub::{Reference, Use};
 pub use crate::formats::name_of;
 use crate::formats::wording::{some_of, suggestion_for_path};
@@ -99,6 +100,13 @@ fn find(argument: &Path, purpose: Use, reporting: &Reporting) -> Result<Found> {
     Ok(match content {
         Content::Model(model) => {
             Found::File(File { format, size_bytes: size_bytes as u64, model: *model }.into())
+        }
+        Content::Program(_)
+            if matches!(Location::find(argument, None, false), Ok(Location::Table(_))) =>
+        {
+            bail!(
+                "{name} is a table, not a model; name the model first, or learn from it with `shrew train --dataset`"
+            )
         }
         Content::Program(text) => Found::Source(
             Network::Program(sw::Source::parse(&name, &text, argument.parent())?.into()),

@@ -48,8 +48,12 @@ impl Renaming {
 }
 
 fn nearest(model: &Stored, name: &str) -> String {
-    match model.entries.keys().min_by_key(|it| (!it.contains(name), strsim::levenshtein(it, name)))
-    {
+    // What a last `*` stands for is no mistake.
+    let (name, length) =
+        name.strip_suffix('*').map_or((name, usize::MAX), |it| (it, it.chars().count()));
+    let distance =
+        |it: &str| strsim::levenshtein(&String::from_iter(it.chars().take(length)), name);
+    match model.entries.keys().min_by_key(|it| (!it.contains(name), distance(it))) {
         Some(nearest) => {
             format!("the nearest is {nearest:?}, and `shrew inspect --json` lists all")
         }

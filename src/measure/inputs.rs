@@ -147,7 +147,15 @@ pub fn filled(dtype: DType, shape: &[usize], filling: Filling, key: u64) -> Resu
     Ok(match filling {
         Filling::Same(value) => whole(&|_| value),
         Filling::CountFrom(first) => whole(&|it| first + it % shape.last().unwrap_or(&1)),
-        Filling::Below(limit) => whole(&|it| (f64::from(fraction(it)) * limit as f64) as usize),
+        Filling::Below(limit) => whole(&|it| {
+            let number = (f64::from(fraction(it)) * limit as f64).floor();
+            // A narrow float may round it up to the limit.
+            if dtype.round(Scalar::Float(number)).to_f64() < limit as f64 {
+                number as usize
+            } else {
+                0
+            }
+        }),
         Filling::Fractions => floats([0.0, 1.0]),
         Filling::Signed => floats([-1.0, 1.0]),
     })
@@ -157,6 +165,12 @@ pub fn filled(dtype: DType, shape: &[usize], filling: Filling, key: u64) -> Resu
 mod tests {
     use super::*;
     use crate::runtime::graph::{Graph, NamedTensor, Role};
+
+    #[test]
+    fn narrow_floats_stay_below_their_limit() {
+        let ids = filled(DType::BF16, &[5000], Filling::Below(4096), 0).unwrap().to_vec::<f32>();
+        assert_eq!(ids.into_iter().fold(0.0, f32::max), 4080.0);
+    }
 
     #[test]
     fn the_inputs_of_a_language_model_are_valid() {

@@ -54,6 +54,7 @@ fn what_passes_a_limit_is_refused_under_a_cap() {
     for (arguments, cause) in [
         ("bench relu.onnx --dim N=1000000000", "4.0 GB of memory"),
         ("profile cnn --train --dim N=30000", "give it a smaller batch"),
+        ("train resnet --dataset mnist --batch-size 50000", "smaller --batch-size"),
         ("bench large.onnx", "GB of memory"),
         ("bench resize.onnx", "(Resize): there is not 5.4 GB of memory"),
         ("bench vast.onnx", "elements"),

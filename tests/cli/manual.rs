@@ -78,6 +78,8 @@ fn a_slip_gets_the_nearest_name() {
         ("train resent --dataset mnist", 1, "did you mean `resnet`?"),
         ("inspect mnist.safetensor", 1, "did you mean `mnist.safetensors`?"),
         ("inspect mlp --only dden", 1, "try \"*dden*\""),
+        ("inspect mlp --only hodden*", 1, "the nearest is \"hid"),
+        ("inspect flowers.csv", 1, "is a table, not a model"),
         ("inspect mlp --only haed.bias", 1, "the nearest is \"head.bias\""),
     ] {
         sandbox.run(arguments).exits(status).says(nearest);

@@ -151,6 +151,8 @@ fn a_bad_row_or_column_is_named_and_the_other_rows_are_answered() {
         .pipe("infer shop.safetensors -", b"size,wieght,colour,price\n1,2,red,4\n")
         .exits(1)
         .says("no column \"weight\"");
+    sandbox.run("infer shop.safetensors .").exits(1).says("is a folder");
+    sandbox.run("infer shop.safetensors new.csv -o a.xlsx").exits(2).says("as csv");
     sandbox.run("train --dataset shop.csv --target knd").exits(1).says("it has \"kind\"");
     sandbox.run("train cnn --dataset shop.csv").exits(2).says("not a network for a table");
     sandbox.run("train --dataset shop.csv --augment").exits(2).says("for images");

@@ -1,6 +1,6 @@
 //! A class that a model gives, with its score.
 
-use console::{Alignment, pad_str, style};
+use console::{Alignment, measure_text_width, pad_str, style};
 use serde::Serialize;
 
 use super::job::Job;
@@ -22,12 +22,44 @@ impl Guess {
         prediction.top(job.args.top.unwrap_or(JSON_TOP)).into_iter().map(guess).collect()
     }
 
+    /// As many as `--top` asks for, to follow `indent` columns. On a terminal, those that do not fit
+    /// go on further lines.
+    pub fn cells(all: &[Self], indent: usize, job: &Job) -> String {
+        let cells = all.iter().take(job.args.top.unwrap_or(1)).map(|it| it.cell(job.label_column));
+        let Some(width) = job.width else { return cells.collect() };
+        beside_or_below(cells, indent, width)
+    }
+
     /// `column` is the width of the labels, where they are to be aligned.
-    pub fn cell(&self, column: Option<usize>) -> String {
+    fn cell(&self, column: Option<usize>) -> String {
         let (label, score) = (printable(&self.label), self.score);
         match column.map(|width| pad_str(&label, width, Alignment::Left, None)) {
             Some(label) => format!("  {} {:>7}", style(label).bold(), percent(score.into())),
             None => format!("\t{label}\t{score:.4}"),
         }
+    }
+}
+
+fn beside_or_below(cells: impl Iterator<Item = String>, indent: usize, width: usize) -> String {
+    let (mut text, mut used) = (String::new(), indent);
+    for cell in cells {
+        if used > indent && used + measure_text_width(&cell) > width {
+            text += &format!("\n{:indent$}", "");
+            used = indent;
+        }
+        used += measure_text_width(&cell);
+        text += &cell;
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cell_that_does_not_fit_goes_below_the_first() {
+        let cells = [" long one", " a", " b", " c"].map(String::from);
+        assert_eq!(beside_or_below(cells.into_iter(), 2, 6), " long one\n   a b\n   c");
     }
 }

@@ -100,7 +100,7 @@ fn answer(
         pad_str(&printable(input), column.unwrap_or(0), Alignment::Left, None).into_owned();
     let outcome = if let Some(prediction) = prediction {
         let top = Guess::best(job, &prediction);
-        line.extend(top.iter().take(job.args.top.unwrap_or(1)).map(|it| it.cell(job.label_column)));
+        line += &Guess::cells(&top, measure_text_width(&line), job);
         Outcome::Classes { top }
     } else {
         let outputs = summaries(job.graph, &outputs);

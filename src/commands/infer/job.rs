@@ -34,6 +34,8 @@ pub struct Job<'a> {
     pub output: Option<(Destination, Saved)>,
     /// The width of the labels, if the answers go to a terminal and so are aligned.
     pub label_column: Option<usize>,
+    /// That of the terminal.
+    pub width: Option<usize>,
     engine: Engine<'a>,
     verifier: Option<Engine<'a>>,
     /// The worst so far between the engines, with the index of the output that had it.
@@ -96,6 +98,7 @@ impl<'a> Job<'a> {
             name,
             model,
             graph,
+            width: context.results.width(),
             context,
             output,
             label_column,

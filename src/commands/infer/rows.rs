@@ -40,6 +40,7 @@ pub fn run(mut job: Job) -> Result<()> {
         return Err(usage("give it one table at a time"));
     };
     let name = input::name_of(path);
+    ensure!(!path.is_dir(), "{name} is a folder, but {} answers the rows of a CSV file", job.name);
     let sheet = Sheet::read(path).context(name.clone())?;
     let Encoded { values, mut faults } =
         table::encode(&sheet, encoding, &mut Reading::new(&mut job.context.console))
@@ -50,7 +51,7 @@ pub fn run(mut job: Job) -> Result<()> {
     let table = job.output.clone().and_then(|it| {
         if let (to, Saved::Table(separator)) = it { Some((to, separator)) } else { None }
     });
-    let (column, mut answers) = (job.label_column, Vec::new());
+    let mut answers = Vec::new();
     let mut batches = Batches::of_columns(job, &input, sheet.rows());
 
     for rows in Vec::from_iter(0..sheet.rows()).chunks(batches.size) {
@@ -68,7 +69,7 @@ pub fn run(mut job: Job) -> Result<()> {
                 let line = if table.is_some() {
                     String::new()
                 } else {
-                    outcome.line(row + 1, batches.job.args.top.unwrap_or(1), column)
+                    outcome.line(row + 1, &batches.job)
                 };
                 batches.job.report(&line, Answer { input: row + 1, outcome: &outcome })?;
                 answers.extend(table.is_some().then(|| outcome.cells()));
@@ -111,15 +112,14 @@ fn outcome(batches: &mut Batches, encoding: &TableEncoding, outputs: &[Tensor]) 
 }
 
 impl Outcome {
-    fn line(&self, row: usize, top: usize, column: Option<usize>) -> String {
+    fn line(&self, row: usize, job: &Job) -> String {
+        let number = if job.width.is_some() { format!("{row:>6}") } else { row.to_string() };
         let cells = match self {
-            Self::Top(guesses) => {
-                String::from_iter(guesses.iter().take(top).map(|it| it.cell(column)))
-            }
+            Self::Top(guesses) => Guess::cells(guesses, number.len(), job),
             Self::Values(values) => values.iter().map(|it| format!("\t{it}")).collect(),
             Self::Error(_) => return String::new(),
         };
-        if column.is_some() { format!("{row:>6}{cells}") } else { format!("{row}{cells}") }
+        number + &cells
     }
 
     /// Its class, if it has one, and its numbers.

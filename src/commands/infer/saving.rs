@@ -48,7 +48,10 @@ impl Args {
             Some(FormatName::Npy) => TensorFormat::Npy,
             Some(FormatName::Npz) => TensorFormat::Npz,
             None if OTHER_FORMATS.contains(&&*extension) || image::has_extension(path) => {
-                return Err(refusal("outputs are saved as npy, npz or safetensors; name it so"));
+                let tables = if takes_rows { "csv, tsv, " } else { "" };
+                let cause =
+                    format!("outputs are saved as {tables}npy, npz or safetensors; name it so");
+                return Err(refusal(&cause));
             }
             Some(FormatName::Safetensors) | None => TensorFormat::Safetensors,
         };

@@ -9,6 +9,7 @@ use super::job::Job;
 use crate::commands::exit::usage;
 use crate::data::read_text;
 use crate::data::tokens::{Tokenizer, Tokens, padded};
+use crate::infer::batching::BATCH_TOKENS;
 use crate::infer::{ClassScores, Prediction, lanes, outputs};
 use crate::model::{Language, Purpose};
 use crate::report::text::{counted, printable};
@@ -17,8 +18,6 @@ use crate::runtime::tensor::Tensor;
 
 /// So many texts are sorted by length together, and answered before more are read.
 const GROUP: usize = 4096;
-/// In a batch, with its padding. More would leave the cache.
-const BATCH_TOKENS: usize = 512;
 /// On a terminal.
 const TEXT_COLUMN: usize = 40;
 const SHOWN_VALUES: usize = 3;
@@ -230,11 +229,7 @@ impl Reader<'_> {
                 format!("{gap}{first}… {} values", all.len())
             }
             Outcome::Embedding(all) | Outcome::Values(all) => format!("{gap}{}", numbers(all)),
-            Outcome::Top(top) => top
-                .iter()
-                .take(self.job.args.top.unwrap_or(1))
-                .map(|it| it.cell(self.job.label_column))
-                .collect(),
+            Outcome::Top(top) => Guess::cells(top, column.unwrap_or(0), &self.job),
             Outcome::Tokens(tags) => {
                 let tags = Vec::from_iter(
                     tags.iter().map(|it| printable(&format!("{}/{}", it.token, it.guess.label))),

@@ -22,6 +22,7 @@ use crate::model::{Model, Recipe, Stored};
 use crate::report::Console;
 use crate::report::text::{counted, grouped, printable};
 use crate::runtime::backend::OutOfMemory;
+use crate::runtime::room::NoRoom;
 use crate::train::{Epoch, Job, Ranks, Sharing, Trainer};
 
 /// With fewer samples to validate on, one of them moves the accuracy by over a tenth.
@@ -142,6 +143,9 @@ impl Training<'_> {
             error.downcast_ref::<OutOfMemory>().and_then(|it| Some((it, it.fitting_batch(batch)?)))
         {
             return anyhow!("{name}: {full}. Try --batch-size {batch}");
+        }
+        if error.is::<NoRoom>() && batch > 1 {
+            return anyhow!("{name}: {error:#}. Try a smaller --batch-size, with --accumulate");
         }
         start::error_at_batch_size(self.network, &self.started.model, batch)
             .unwrap_or_else(|| error.context(name.clone()))

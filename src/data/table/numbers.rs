@@ -40,7 +40,11 @@ impl Number {
                 return plain.is_finite().then_some(number);
             }
         }
-        let owed = cell.strip_prefix('(').and_then(|it| it.strip_suffix(')'));
+        // The accounting format has the currency outside its brackets, and a dash for zero.
+        if cell.contains(CURRENCIES) && ["-", "–"].contains(&bare(cell)) {
+            return Some(Self { point: Some(0.0), comma: Some(0.0) });
+        }
+        let owed = bare(cell).strip_prefix('(').and_then(|it| it.strip_suffix(')'));
         let text = bare(owed.unwrap_or(cell));
         let (sign, text) = match text.strip_prefix(['-', '−']) {
             Some(rest) => (-1.0, bare(rest)),
@@ -116,6 +120,9 @@ mod tests {
             ("-$5.25", -5.25),
             ("5,25 €", 5.25),
             ("($5)", -5.0),
+            (" $ (1,294.26)", -1294.26),
+            (" $ -   ", 0.0),
+            ("-   €", 0.0),
             ("1234.567", 1234.567),
         ] {
             assert_eq!(Number::parse(cell).and_then(|it| it.value(None)), Some(expected), "{cell}");
