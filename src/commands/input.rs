@@ -7,7 +7,6 @@ use anyhow::{Context, Error, Result, anyhow, bail};
 
 use super::exit::usage;
 use super::flags::{Reporting, Weights};
-use crate::data::Location;
 use crate::formats::hub::{Reference, Use};
 pub use crate::formats::name_of;
 use crate::formats::wording::{some_of, suggestion_for_path};
@@ -96,17 +95,16 @@ fn find(argument: &Path, purpose: Use, reporting: &Reporting) -> Result<Found> {
     {
         bail!("{name}: there is no such file; for a model on the hub, write hf:{on_the_hub}");
     }
-    let Opened { format, size_bytes, content } = open_path(argument, purpose, reporting)?;
+    let opened = open_path(argument, purpose, reporting);
+    let is_named_as_table = ["csv", "tsv"].contains(&&*formats::extension_of(argument));
+    let is_model = matches!(opened, Ok(Opened { content: Content::Model(_), .. }));
+    if is_named_as_table && argument.is_file() && !is_model {
+        bail!("{name} is a table, not a model; name the model first, or give it as --dataset");
+    }
+    let Opened { format, size_bytes, content } = opened?;
     Ok(match content {
         Content::Model(model) => {
             Found::File(File { format, size_bytes: size_bytes as u64, model: *model }.into())
-        }
-        Content::Program(_)
-            if matches!(Location::find(argument, None, false), Ok(Location::Table(_))) =>
-        {
-            bail!(
-                "{name} is a table, not a model; name the model first, or learn from it with `shrew train --dataset`"
-            )
         }
         Content::Program(text) => Found::Source(
             Network::Program(sw::Source::parse(&name, &text, argument.parent())?.into()),
