@@ -3,7 +3,7 @@
 use crate::model::Model;
 use crate::runtime::graph::{Dim, ValueInfo};
 use crate::runtime::program::Type;
-use crate::runtime::tensor::Tensor;
+use crate::runtime::tensor::{DType, Tensor};
 
 /// Small samples run faster together: this is 128 of MNIST's, which stay in the cache.
 const BATCH_VALUES: usize = 128 * 28 * 28;
@@ -35,16 +35,22 @@ pub fn size(
     if !may_share || model.card.generating().is_some() {
         return 1;
     }
-    let (mut values, mut longest) = (0, 1);
+    let (mut values, mut tokens, mut longest) = (0, 0, 1);
     for it in inputs {
-        values += it.count() * if it.dtype.is_float() { 1 } else { BATCH_VALUES / BATCH_TOKENS };
+        match it.dtype.is_float() || it.dtype == DType::U8 {
+            true => values += it.count(),
+            // Masks and positions are of the same tokens.
+            false => tokens = tokens.max(it.count()),
+        }
         longest = it.shape.into_iter().fold(longest, usize::max);
     }
     // An axis that an output leaves open is taken to follow the inputs' longest.
     let size = |dim: &Dim| if let Dim::Fixed(size) = dim { *size } else { longest };
     let count = |it: &ValueInfo| it.dims().iter().skip(1).map(size).fold(1, usize::saturating_mul);
     let outputs = model.graph.iter().flat_map(|it| &it.outputs).map(count).fold(1, usize::max);
-    samples.min(BATCH_VALUES / values.max(1)).min(BATCH_OUTPUTS / outputs).clamp(1, MAX_BATCH)
+    let bounds =
+        [BATCH_VALUES / values.max(1), BATCH_TOKENS / tokens.max(1), BATCH_OUTPUTS / outputs];
+    bounds.into_iter().fold(samples, usize::min).clamp(1, MAX_BATCH)
 }
 
 /// The `outputs` of a batch, for each sample in it. `None` if they have no axis for the batch.
@@ -61,7 +67,6 @@ pub fn per_sample(outputs: Vec<Tensor>, batch: usize) -> Option<Vec<Vec<Tensor>>
 mod tests {
     use super::*;
     use crate::runtime::graph::Graph;
-    use crate::runtime::tensor::DType;
 
     #[test]
     fn a_large_vocabulary_makes_the_batch_small() {

@@ -43,17 +43,20 @@ impl Columns {
         let first_axis = graph.inputs.first().and_then(|it| it.dims().first());
         let is_shared =
             graph.inputs.iter().chain(&graph.outputs).all(|it| it.dims().first() == first_axis);
-        // A fixed axis may be that of time, unless a target for each row shows it to be the batch's.
+        // A fixed axis may be that of time, so its rows stay together. But rows that each have a
+        // target, and do not come out even, are no whole sequences.
         let is_size_fixed = is_shared
-            && matches!(first_axis, Some(Dim::Fixed(2..)))
             && target.as_ref().is_some_and(|target| {
+                let Some((&Dim::Fixed(size @ 2..), rows)) = first_axis.zip(rows_of(target)) else {
+                    return false;
+                };
                 let is_by_row = |(name, it): (&String, &Tensor)| {
                     let info = graph.inputs.iter().find(|info| is_alone || info.name == *name);
                     info.is_none_or(|info| {
                         info.dims().len() == it.shape().len() && rows_of(it) == rows_of(target)
                     })
                 };
-                found.iter().all(is_by_row)
+                rows % size != 0 && found.iter().all(is_by_row)
             });
         let inputs = graph.inputs.iter().map(|info| {
             let mut taken = info.clone();

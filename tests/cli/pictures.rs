@@ -80,6 +80,11 @@ fn a_folder_may_have_its_own_test_part() {
     assert!(small["calibration"]["on"].as_str().unwrap().ends_with("train"));
     assert!(small["comparison"]["on"].as_str().unwrap().ends_with("val"));
     assert!(small["comparison"]["accuracy_before"].is_number());
+    for seed in 0..6 {
+        let few = sandbox
+            .run(&format!("quantize set.safetensors --calibrate set/val --seed {seed} -f --json"));
+        assert_eq!(few.json()["calibration"]["samples"], 3);
+    }
 }
 
 #[test]

@@ -43,11 +43,12 @@ impl Guess {
 fn beside_or_below(cells: impl Iterator<Item = String>, indent: usize, width: usize) -> String {
     let (mut text, mut used) = (String::new(), indent);
     for cell in cells {
-        if used > indent && used + measure_text_width(&cell) > width {
-            text += &format!("\n{:indent$}", "");
-            used = indent;
+        let size = measure_text_width(&cell);
+        if used + size > width {
+            used = if indent + size > width { 0 } else { indent };
+            text += &format!("\n{:used$}", "");
         }
-        used += measure_text_width(&cell);
+        used += size;
         text += &cell;
     }
     text
@@ -59,7 +60,8 @@ mod tests {
 
     #[test]
     fn a_cell_that_does_not_fit_goes_below_the_first() {
-        let cells = [" long one", " a", " b", " c"].map(String::from);
-        assert_eq!(beside_or_below(cells.into_iter(), 2, 6), " long one\n   a b\n   c");
+        let after =
+            |indent| beside_or_below([" a", " b", " c"].map(String::from).into_iter(), indent, 6);
+        assert_eq!([after(2), after(9)], [" a b\n   c", "\n a b c"]);
     }
 }

@@ -169,6 +169,9 @@ impl DataFlags {
             drop(stages);
             context.renew_session()?;
         }
+        if args.activations == ActivationsName::Static && calibration.is_none() {
+            return Err(usage("--activations static needs --calibrate"));
+        }
         let has_parts = |it: &&Path| Location::find(it, None, false).is_ok_and(|it| it.has_parts());
         let test_part = self.calibrate.as_deref().or(own_set).filter(has_parts);
         let mut comparison = self
@@ -178,21 +181,22 @@ impl DataFlags {
             .map(|it| self.samples(it, Part::Test, model, context))
             .transpose()?;
 
+        let mut read = |samples: Option<Samples>| {
+            let reading = &mut Reading::new(&mut context.console);
+            samples.map(|it| it.read(model, context.results.threads, reading)).transpose()
+        };
+        // Of few images, one that cannot be read might else be all that a part gets.
+        if calibration.as_ref().is_some_and(|it| it.count() <= USUAL_SAMPLES) {
+            (calibration, comparison) = (read(calibration)?, read(comparison)?);
+        }
         if let Some(all) = &mut calibration {
             comparison = separate(all, comparison, [most, most_held]);
         }
-        let [calibration, comparison] = [calibration, comparison].map(|it| {
-            let reading = &mut Reading::new(&mut context.console);
-            it.map(|it| it.read(model, context.results.threads, reading)).transpose()
-        });
-        let (calibration, comparison) = (calibration?, comparison?);
+        let (calibration, comparison) = (read(calibration)?, read(comparison)?);
         if args.min_agreement.is_some() && comparison.is_none() {
             return Err(usage(
                 "--min-agreement needs real data to compare on; give --dataset, or --calibrate with several samples",
             ));
-        }
-        if args.activations == ActivationsName::Static && calibration.is_none() {
-            return Err(usage("--activations static needs --calibrate"));
         }
         if let Some(comparison) = comparison {
             let made_up =

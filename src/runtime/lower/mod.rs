@@ -26,10 +26,11 @@ pub const NEWEST_OPSET: i64 = 29;
 /// [draw](draws).
 pub const PASS: &str = "__shrew__.pass";
 
-/// Whether `node`, or one in its subgraphs, may draw random numbers.
+/// Whether `node`, or one in its subgraphs, may draw random numbers outside training.
 pub fn draws(node: &Node) -> bool {
     node.op_type.starts_with("Random")
-        || ["Bernoulli", "Dropout"].contains(&node.op_type.as_str())
+        || node.op_type == "Bernoulli"
+        || (node.op_type == "Dropout" && node.inputs.len() > 2)
         || node.subgraphs().flat_map(|it| &it.nodes).any(draws)
 }
 
