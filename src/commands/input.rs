@@ -99,7 +99,9 @@ fn find(argument: &Path, purpose: Use, reporting: &Reporting) -> Result<Found> {
     let is_named_as_table = ["csv", "tsv"].contains(&&*formats::extension_of(argument));
     let is_model = matches!(opened, Ok(Opened { content: Content::Model(_), .. }));
     if is_named_as_table && argument.is_file() && !is_model {
-        bail!("{name} is a table, not a model; name the model first, or give it as --dataset");
+        bail!(
+            "{name} is a table, not a model; `train` takes one as --dataset, and `infer` after the model"
+        );
     }
     let Opened { format, size_bytes, content } = opened?;
     Ok(match content {

@@ -49,9 +49,10 @@ pub struct Fitted {
 }
 
 impl Fitted {
-    /// Up to `most_bytes` of them are kept.
+    /// Of the first that can be read, up to `most`. Up to `most_bytes` of them are kept.
     pub(super) fn new(
         origin: Arc<Origin>,
+        most: usize,
         image: &ImagePreprocessing,
         (threads, most_bytes): (usize, usize),
         listener: &mut dyn Listener,
@@ -67,9 +68,12 @@ impl Fitted {
             levels: Levels::new(image.shape()),
             checksum: 0,
         };
-        listener.begin("Reading the images", count as u64);
-        for group in Vec::from_iter(0..count).chunks(threads * IMAGES_PER_READER) {
-            for (&index, sample) in group.iter().zip(it.decode(group.to_vec())) {
+        listener.begin("Reading the images", count.min(most) as u64);
+        let mut left = 0..count;
+        while !left.is_empty() && it.indices.len() < most {
+            let wanted = (threads * IMAGES_PER_READER).min(most - it.indices.len());
+            let group = Vec::from_iter(left.by_ref().take(wanted));
+            for (&index, sample) in group.iter().zip(it.decode(group.clone())) {
                 match sample {
                     Ok(bytes) => it.admit(index, &bytes, most_bytes),
                     Err(cause) => listener.warn(format!("{cause:#}; it is left out")),
@@ -141,7 +145,7 @@ mod tests {
         let origin = Arc::new(Origin::Memory(set));
         for most_bytes in [0, 7, 15] {
             let fitted =
-                Fitted::new(origin.clone(), &image, (2, most_bytes), &mut Vec::new()).unwrap();
+                Fitted::new(origin.clone(), 5, &image, (2, most_bytes), &mut Vec::new()).unwrap();
             assert_eq!(fitted.are_all_kept(), most_bytes == 15);
             assert_eq!(
                 fitted.take(&[4, 1, 2, 0]).unwrap(),

@@ -26,17 +26,18 @@ pub struct Pictures {
     pub classes: Classes,
 }
 
-/// Each of `files` has its class's number, or none, which becomes -1. An image that cannot be read
-/// is left out.
+/// Each of `files` has its class's number, or none, which becomes -1. It takes the first that can be
+/// read, up to `most`.
 pub fn loose_images(
     files: Vec<(PathBuf, Option<usize>)>,
+    most: usize,
     image: &ImagePreprocessing,
     threads: usize,
     listener: &mut dyn Listener,
 ) -> Result<Dataset> {
     let (paths, classes): (Vec<_>, Vec<_>) = files.into_iter().unzip();
     let fitted =
-        Fitted::new(Origin::Files(paths).into(), image, (threads, MAX_KEPT_BYTES), listener)?;
+        Fitted::new(Origin::Files(paths).into(), most, image, (threads, MAX_KEPT_BYTES), listener)?;
     let targets =
         Vec::from_iter(fitted.indices.iter().map(|&it| classes[it].map_or(-1.0, |it| it as f32)));
     let columns =
@@ -126,8 +127,13 @@ impl Pictures {
         let (column, indices) = match self.set().filter(|it| it.sample_shape() == image.shape()) {
             Some(set) => (Column::of(set.tensor()), Vec::from_iter(0..self.count())),
             None => {
-                let fitted =
-                    Fitted::new(self.origin.clone(), image, (threads, MAX_KEPT_BYTES), listener)?;
+                let fitted = Fitted::new(
+                    self.origin.clone(),
+                    usize::MAX,
+                    image,
+                    (threads, MAX_KEPT_BYTES),
+                    listener,
+                )?;
                 let indices = fitted.indices.clone();
                 (Column::Pictures(fitted), indices)
             }

@@ -17,8 +17,6 @@ pub struct Columns {
     pub classes: Option<Column>,
     /// Whether several samples may go in one batch.
     pub may_share: bool,
-    /// Whether they must, since the model takes batches of one size.
-    pub is_size_fixed: bool,
     pub count: usize,
 }
 
@@ -39,34 +37,11 @@ impl Columns {
             Vec::from_iter(found.keys().cloned()).join(", "),
             graph.inputs.len() == 1 && found.len() == 1,
         );
-        let rows_of = |it: &Tensor| it.shape().first().copied();
-        let first_axis = graph.inputs.first().and_then(|it| it.dims().first());
-        let is_shared =
-            graph.inputs.iter().chain(&graph.outputs).all(|it| it.dims().first() == first_axis);
-        // A fixed axis may be that of time, so its rows stay together. But rows that each have a
-        // target, and do not come out even, are no whole sequences.
-        let is_size_fixed = is_shared
-            && target.as_ref().is_some_and(|target| {
-                let Some((&Dim::Fixed(size @ 2..), rows)) = first_axis.zip(rows_of(target)) else {
-                    return false;
-                };
-                let is_by_row = |(name, it): (&String, &Tensor)| {
-                    let info = graph.inputs.iter().find(|info| is_alone || info.name == *name);
-                    info.is_none_or(|info| {
-                        info.dims().len() == it.shape().len() && rows_of(it) == rows_of(target)
-                    })
-                };
-                rows % size != 0 && found.iter().all(is_by_row)
-            });
         let inputs = graph.inputs.iter().map(|info| {
-            let mut taken = info.clone();
-            if let Some(dims) = taken.shape.as_mut().filter(|_| is_size_fixed) {
-                dims[0] = Dim::Unknown;
-            }
             let tensor =
                 if is_alone { found.pop_first().map(|it| it.1) } else { found.remove(&info.name) };
             Column::new(
-                &taken,
+                info,
                 tensor.with_context(|| {
                     format!("it has no tensor for the input {info}, only [{held}]")
                 })?,
@@ -84,7 +59,15 @@ impl Columns {
                 info.name
             );
         }
-        let rows = target.as_ref().and_then(rows_of).unwrap_or(count);
+        // A fixed first axis may be that of time, so its rows stay together, and those left over go.
+        let own_rows = inputs[0].of.shape.first().map_or(1, |&it| it.max(1));
+        let target = target.map(|it| match it.shape().first() {
+            Some(rows) if rows / own_rows == count => {
+                it.view(it.layout().sliced(0, 0, count * own_rows))
+            }
+            _ => it,
+        });
+        let rows = target.as_ref().and_then(|it| it.shape().first().copied()).unwrap_or(count);
         ensure!(rows % count == 0, "it holds {count} samples, but {rows} rows of {TARGET:?}");
         let classes = target
             .filter(|it| it.count() >= count && it.scalars().all(|it| it.to_f64().fract() == 0.0));
@@ -96,10 +79,11 @@ impl Columns {
             )
             .ok()
         });
-        let may_share = is_shared
-            && (is_size_fixed || matches!(first_axis, Some(Dim::Symbolic(_))))
+        let batch_axis = graph.inputs[0].dims().first().filter(|it| matches!(it, Dim::Symbolic(_)));
+        let may_share = batch_axis.is_some()
+            && graph.inputs.iter().chain(&graph.outputs).all(|it| it.dims().first() == batch_axis)
             && inputs.iter().all(|it| it.of.shape.first() == Some(&1));
-        Ok(Self { inputs, classes, may_share, is_size_fixed, count })
+        Ok(Self { inputs, classes, may_share, count })
     }
 }
 

@@ -38,7 +38,7 @@ pub use likeness::Likeness;
 use outcome::outcome;
 pub use outcome::{Outcome, Verdict};
 pub use own_text::own_text;
-pub use samples::Samples;
+pub use samples::{FEW_FILES, Samples};
 pub use scheme::{Axes, Family, Granularity, MIN_BLOCK, Request};
 pub use stages::is_large;
 use tuning::Tuner;

@@ -20,6 +20,8 @@ use crate::runtime::program::Type;
 use crate::runtime::random;
 use crate::runtime::tensor::Tensor;
 
+/// Of no more image files than this, all might be unreadable by chance.
+pub const FEW_FILES: usize = 32;
 /// Of a longer text, lines are taken evenly from all of it.
 const MAX_LINES: usize = 1 << 14;
 
@@ -101,11 +103,23 @@ impl Samples {
         Ok(Self::new(folder.display().to_string(), Source::Files(files), names.len()))
     }
 
-    /// Decodes the image files that are left, once, and leaves out those that cannot be.
-    pub fn read(self, model: &Model, threads: usize, listener: &mut dyn Listener) -> Result<Self> {
+    /// How many to choose so as to have `count`, since some files may not be readable.
+    pub fn with_spares(&self, count: usize) -> usize {
+        let are_files = matches!(*self.source, Source::Files(_));
+        if are_files { count.saturating_mul(2).max(FEW_FILES) } else { count }
+    }
+
+    /// Decodes the first image files that can be, up to `most`, and leaves out the rest.
+    pub fn read(
+        self,
+        most: usize,
+        model: &Model,
+        threads: usize,
+        listener: &mut dyn Listener,
+    ) -> Result<Self> {
         let Source::Files(all) = &*self.source else { return Ok(self) };
         let files = self.indices.iter().map(|&it| all[it].clone()).collect();
-        let data = loose_images(files, Vision::new(model)?.image, threads, listener);
+        let data = loose_images(files, most, Vision::new(model)?.image, threads, listener);
         Self::of_dataset(self.name.clone(), data.context(self.name)?, model)
     }
 
@@ -228,9 +242,6 @@ impl Samples {
         let vision = Vision::new(model).ok();
         let size = self.batch_size(model);
         let whole = self.indices.chunks(size).map(move |samples| {
-            // A model may take no other size.
-            let filled = Vec::from_iter(samples.iter().copied().cycle().take(size));
-            let counts = [samples.len(), size];
             let numbers =
                 |it: Tensor| Vec::from_iter(it.scalars().map(|it| it.to_int().try_into().ok()));
             match &*self.source {
@@ -241,17 +252,21 @@ impl Samples {
                         let pixels = Vec::from_iter(pixels.chunks(pixels.len() / samples.len()));
                         vec![vision.as_ref().context("it takes no images")?.input(size, &pixels)]
                     } else {
+                        let filled = Vec::from_iter(samples.iter().copied().cycle().take(size));
                         data.inputs().iter().map(|it| it.take(&filled)).collect::<Result<_>>()?
                     };
-                    Ok(Batch { inputs, counts, classes: targets.map(numbers).unwrap_or_default() })
+                    Ok(Batch {
+                        inputs,
+                        counts: [samples.len(), size],
+                        classes: targets.map(numbers).unwrap_or_default(),
+                    })
                 }
                 Source::Files(_) => bail!("its images have not been read"),
-                Source::Tensors(Columns { inputs, classes, is_size_fixed, .. }) => {
-                    let taken = if *is_size_fixed { &filled } else { samples };
+                Source::Tensors(Columns { inputs, classes, .. }) => {
                     let targets = classes.as_ref().map(|it| it.join(samples)).transpose()?;
                     Ok(Batch {
-                        inputs: inputs.iter().map(|it| it.join(taken)).collect::<Result<_>>()?,
-                        counts: [samples.len(), taken.len()],
+                        inputs: inputs.iter().map(|it| it.join(samples)).collect::<Result<_>>()?,
+                        counts: [samples.len(); 2],
                         classes: targets.map(numbers).unwrap_or_default(),
                     })
                 }

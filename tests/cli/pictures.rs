@@ -80,6 +80,10 @@ fn a_folder_may_have_its_own_test_part() {
     assert!(small["calibration"]["on"].as_str().unwrap().ends_with("train"));
     assert!(small["comparison"]["on"].as_str().unwrap().ends_with("val"));
     assert!(small["comparison"]["accuracy_before"].is_number());
+    stripes(&sandbox, "many", 20);
+    (0..20).for_each(|it| sandbox.write(&format!("many/down/{it}.heic"), [it; 64]));
+    let some = sandbox.run("quantize set.safetensors --calibrate many --samples 10 -f --json");
+    assert_eq!(some.json()["calibration"]["samples"], 10);
     for seed in 0..6 {
         let few = sandbox
             .run(&format!("quantize set.safetensors --calibrate set/val --seed {seed} -f --json"));

@@ -46,14 +46,6 @@ fn with_two_layers() -> Sandbox {
     sandbox
 }
 
-/// As `d.safetensors`.
-fn write_samples(sandbox: &Sandbox, x: Tensor, classes: Vec<i64>) {
-    let (target, mut file) = (Tensor::new(&[classes.len()], classes), Vec::new());
-    let tensors = [("x".into(), x), ("target".into(), target)];
-    TensorFormat::Safetensors.write(tensors.into(), &mut file).unwrap();
-    sandbox.write("d.safetensors", file);
-}
-
 fn answer(sandbox: &Sandbox, model: &str, input: &str) -> Vec<f32> {
     saved(&sandbox.run(&format!("infer {model} --input {input} -o -")).exits(0).0.stdout, "y").1
 }
@@ -331,30 +323,17 @@ fn calibration_data_within_the_data_set_leaves_the_rest_to_compare_on() {
 }
 
 #[test]
-fn a_fixed_batch_changes_neither_the_samples_nor_the_figures() {
-    let sandbox = Sandbox::new();
-    write_samples(&sandbox, matrix([103, 64], 3), (0..103).map(|it| it % 3).collect());
-    let [open, fixed] = ["N", "7"].map(|batch| {
-        let [x, y] =
-            [("x", 64), ("y", 3)].map(|(name, it)| [floats(name, &format!("{batch} {it}"))]);
-        let nodes = [constant("w", matrix([64, 3], 1)), node("y = MatMul x w", &[])];
-        sandbox.write("m.onnx", onnx(&x, &nodes, &y));
-        sandbox.run("quantize m.onnx --calibrate d.safetensors --json -f").json()
-    });
-    assert_eq!(["calibration", "comparison"].map(|it| &fixed[it]["samples"]), [82, 21]);
-    assert_eq!(open["comparison"]["accuracy_before"], fixed["comparison"]["accuracy_before"]);
-    assert!(number(&fixed["comparison"]["cosine"]) > 0.999);
-}
-
-#[test]
 fn the_steps_of_a_fixed_sequence_stay_together() {
-    let (sandbox, x) = (Sandbox::new(), matrix([70, 64], 3));
+    let (sandbox, x) = (Sandbox::new(), matrix([73, 64], 3));
     let (mut sums, mut classes) = ([0.0; 3], Vec::new());
     for (step, row) in x.to_vec::<f32>().chunks(64).enumerate() {
         sums = [0, 1, 2].map(|it| row[it] + if step % 7 == 0 { 0.0 } else { sums[it] });
         classes.extend((0..3_i64).max_by(|&a, &b| sums[a as usize].total_cmp(&sums[b as usize])));
     }
-    write_samples(&sandbox, x, classes);
+    let (tensors, mut file) =
+        ([("x".into(), x), ("target".into(), Tensor::new(&[73], classes))], Vec::new());
+    TensorFormat::Safetensors.write(tensors.into(), &mut file).unwrap();
+    sandbox.write("d.safetensors", file);
     let first_three =
         Tensor::new(&[64, 3], (0..192).map(|it| f32::from(it / 3 == it % 3)).collect());
     let constants = [constant("w", first_three), constant("axis", Tensor::new(&[], vec![0_i64]))];

@@ -18,7 +18,7 @@ use crate::infer::Stepwise;
 use crate::infer::vision::default_preprocessing;
 use crate::measure::shapes::{self, Wishes};
 use crate::model::{Model, Stored};
-use crate::quantize::{self, Data, Samples, Settings};
+use crate::quantize::{self, Data, FEW_FILES, Samples, Settings};
 use crate::runtime::Runner;
 
 /// One in this many calibration samples is held out to compare on, up to the limit.
@@ -181,18 +181,18 @@ impl DataFlags {
             .map(|it| self.samples(it, Part::Test, model, context))
             .transpose()?;
 
-        let mut read = |samples: Option<Samples>| {
+        let mut read = |samples: Option<Samples>, most| {
             let reading = &mut Reading::new(&mut context.console);
-            samples.map(|it| it.read(model, context.results.threads, reading)).transpose()
+            samples.map(|it| it.read(most, model, context.results.threads, reading)).transpose()
         };
-        // Of few images, one that cannot be read might else be all that a part gets.
-        if calibration.as_ref().is_some_and(|it| it.count() <= USUAL_SAMPLES) {
-            (calibration, comparison) = (read(calibration)?, read(comparison)?);
+        // So that neither part is left with only files that cannot be read.
+        if comparison.is_none() && calibration.as_ref().is_some_and(|it| it.count() <= FEW_FILES) {
+            calibration = read(calibration, usize::MAX)?;
         }
         if let Some(all) = &mut calibration {
-            comparison = separate(all, comparison, [most, most_held]);
+            comparison = separate(all, comparison, [all.with_spares(most), most_held]);
         }
-        let (calibration, comparison) = (read(calibration)?, read(comparison)?);
+        let (calibration, comparison) = (read(calibration, most)?, read(comparison, usize::MAX)?);
         if args.min_agreement.is_some() && comparison.is_none() {
             return Err(usage(
                 "--min-agreement needs real data to compare on; give --dataset, or --calibrate with several samples",

@@ -87,7 +87,8 @@ fn unsigned(text: &str, [decimal, grouping]: [char; 2]) -> Option<f64> {
     let (whole, rest) = text.split_at(text.find([decimal, 'e', 'E']).unwrap_or(text.len()));
     let mut groups = whole.split(|it| it == grouping || SPACERS.contains(&it));
     let first = groups.next()?;
-    let may_lead = (1..=3).contains(&first.len()) && !first.starts_with('0');
+    let may_lead =
+        (1..=3).contains(&first.len()) && !first.starts_with('0') && !rest.contains(['e', 'E']);
     let mut plain = SmallVec::<[u8; 32]>::from_slice(first.as_bytes());
     for group in groups {
         (may_lead && group.len() == 3).then(|| plain.extend_from_slice(group.as_bytes()))?;
@@ -116,6 +117,8 @@ mod tests {
             (".5", 0.5),
             ("1,5E-3", 0.0015),
             ("2e3", 2000.0),
+            ("1.250e+01", 12.5),
+            ("1,250E+01", 12.5),
             ("12,5 %", 0.125),
             ("-$5.25", -5.25),
             ("5,25 €", 5.25),
@@ -132,9 +135,7 @@ mod tests {
         {
             assert_eq!(Number::parse(cell), None, "{cell}");
         }
-        for (cell, point, comma) in
-            [("1,234", 1234.0, 1.234), ("-1.234", -1.234, -1234.0), ("1.250e1", 12.5, 12500.0)]
-        {
+        for (cell, point, comma) in [("1,234", 1234.0, 1.234), ("-1.234", -1.234, -1234.0)] {
             let doubtful = Number::parse(cell).unwrap();
             assert_eq!(
                 [None, Some(Mark::Point), Some(Mark::Comma)].map(|it| doubtful.value(it)),
