@@ -51,7 +51,6 @@ pub fn find(name: &str) -> Option<Network> {
     NETWORKS.into_iter().find(|network| network.name == name)
 }
 
-/// As a list to put in a message.
 pub fn names() -> Vec<&'static str> {
     NETWORKS.map(|network| network.name).into()
 }

@@ -1,6 +1,6 @@
 //! Decides what each column of a table is for, and measures its scale.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
@@ -125,7 +125,8 @@ pub fn features(
     let categorical =
         wishes.categorical.iter().map(|it| sheet.find(it)).collect::<Result<Vec<_>>>()?;
     // Shuffled, each cell of a large table would miss the cache.
-    let rows = &Vec::from_iter(BTreeSet::from_iter(rows.iter().copied()));
+    let mut rows = rows.to_vec();
+    rows.sort_unstable();
     let (mut features, mut left_out) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for (column, name) in sheet.names.iter().enumerate().filter(|it| !unused.contains(&it.0)) {
         let cells = || rows.iter().map(|&row| sheet.cell(row, column));
@@ -143,7 +144,7 @@ pub fn features(
                 Err("they hold dates, which only --categorical keeps")
             }
             true => Ok(Feature::Number(
-                scale(sheet, column, rows)
+                scale(sheet, column, &rows)
                     .map_err(|cause| anyhow!("{cause}, or take the column as --categorical"))?,
             )),
             false => categories(cells())

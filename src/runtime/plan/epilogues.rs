@@ -103,12 +103,7 @@ impl Pass<'_> {
     }
 
     fn reshaped_like(&mut self, value: Value, like: Value) -> Value {
-        let (result, node) = (
-            self.program.add_value(self.program.type_of(like).clone()),
-            self.producer(like).node.clone(),
-        );
-        let reshape = Instruction::new(Op::View(View::Reshape), &[value], result, node);
-        self.program.instructions.push(reshape);
-        result
+        let (of, node) = (self.program.type_of(like).clone(), self.producer(like).node.clone());
+        self.program.append(Op::View(View::Reshape), &[value], of, node)
     }
 }

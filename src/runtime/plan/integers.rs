@@ -72,12 +72,10 @@ impl Pass<'_> {
 
     /// `like` gives the node.
     fn append(&mut self, op: Op, inputs: Vec<Value>, of: Type, like: usize) -> Value {
-        let (value, node) =
-            (self.program.add_value(of), self.program.instructions[like].node.clone());
+        let node = self.program.instructions[like].node.clone();
         self.producers.push(self.program.instructions.len());
         self.uses.push(1);
-        self.program.instructions.push(Instruction::new(op, &inputs, value, node));
-        value
+        self.program.append(op, &inputs, of, node)
     }
 
     /// If `value` is `function` of something and a scalar, moves it to the one and returns the other.

@@ -44,11 +44,10 @@ pub fn round_factors(program: &mut Program, dtype: DType) {
         for (side, (source, views)) in factors.into_iter().enumerate() {
             let wide = *rounded.entry(source).or_insert_with(|| {
                 [dtype, DType::F32].into_iter().fold(source, |x, dtype| {
-                    let y = program.add_value(Type::new(dtype, &program.type_of(x).shape));
+                    let of = Type::new(dtype, &program.type_of(x).shape);
                     let op =
                         Op::Compute(Primitive::Map(Expression::single(Function::Cast, 1, dtype)));
-                    program.instructions.push(Instruction::new(op, &[x], y, node.clone()));
-                    y
+                    program.append(op, &[x], of, node.clone())
                 })
             });
             program.instructions[index].inputs[side] = retyped(program, wide, views);

@@ -25,9 +25,7 @@ pub fn under_views(
 pub fn retyped(program: &mut Program, source: Value, views: Vec<Instruction>) -> Value {
     views.into_iter().rev().fold(source, |source, view| {
         let of = Type::new(program.type_of(source).dtype, &program.type_of(view.outputs[0]).shape);
-        let result = program.add_value(of);
-        program.instructions.push(Instruction::new(view.op, &[source], result, view.node));
-        result
+        program.append(view.op, &[source], of, view.node)
     })
 }
 

@@ -147,6 +147,13 @@ impl Program {
         Value(self.types.len() - 1)
     }
 
+    /// Computes a new value at the end. [`Self::tidy`] brings it before its readers.
+    pub fn append(&mut self, op: Op, inputs: &[Value], of: Type, node: Arc<str>) -> Value {
+        let value = self.add_value(of);
+        self.instructions.push(Instruction::new(op, inputs, value, node));
+        value
+    }
+
     /// The values that outlive a run.
     pub fn results(&self) -> impl Iterator<Item = Value> + '_ {
         self.outputs.iter().copied().chain(self.updates.iter().map(|&(_, value)| value))

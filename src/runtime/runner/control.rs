@@ -25,6 +25,8 @@ struct Control<'a, 'r> {
     inputs: Vec<Option<Tensor>>,
     /// The values around the node that its subgraphs read.
     outer: Scope<'a>,
+    /// Whether they may draw random numbers.
+    draws: bool,
 }
 
 impl<'a> Runner<'a> {
@@ -45,8 +47,14 @@ impl<'a> Runner<'a> {
             .filter_map(|name| Some((name, scope.get(name)?.clone())))
             .collect();
         let is_batched = self.graph.opsets.0.get("") < Some(&9);
-        let mut it =
-            Control { runner: self, session, attributes: Attributes::of(node), inputs, outer };
+        let mut it = Control {
+            runner: self,
+            session,
+            attributes: Attributes::of(node),
+            inputs,
+            outer,
+            draws: draws(node),
+        };
         let outputs = match node.op_type.as_str() {
             "If" => it.branch(),
             "Loop" => it.repeat(),
@@ -163,10 +171,10 @@ impl<'a> Control<'a, '_> {
             (self.outer.clone(), body.outputs.iter().map(String::as_str).collect::<Vec<_>>());
         bind(&mut scope, &body.inputs, inputs);
         self.runner.calls += 1;
-        scope.insert(
-            PASS,
-            Binding { tensor: Tensor::new(&[], vec![self.runner.calls]), is_fixed: false },
-        );
+        if self.draws {
+            let tensor = Tensor::new(&[], vec![self.runner.calls]);
+            scope.insert(PASS, Binding { tensor, is_fixed: false });
+        }
         self.runner.run_nodes(self.session, &body.nodes, &outputs, scope)
     }
 
